@@ -1,0 +1,84 @@
+# `make build` needs only Go, gcc and make. docs/contributing.md describes the other targets.
+
+VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo devel)
+CC := gcc
+ARM64_CC ?= aarch64-linux-gnu-gcc
+CFLAGS ?= -O2 -g
+
+# The runtimes that tests and the demo use. They are no dependency of the product.
+CONTAINERD_VERSION := v2.4.2
+RUNC_VERSION := v1.5.3
+
+# go-nvml wraps deprecated calls too, and warns about each.
+export CGO_CFLAGS := -O2 -g -Wno-deprecated-declarations
+export CGO_ENABLED := 1
+GO_BUILD := go build -trimpath -ldflags '-s -w -X github.com/gpufence/gpufence/internal/version.Version=$(VERSION)'
+
+C_DIALECT := -std=gnu11 -D_GNU_SOURCE
+C_FLAGS = $(C_DIALECT) -Wall -Wextra -Wshadow -Wconversion -Werror $(CFLAGS)
+SHARED := -shared -fPIC -fvisibility=hidden
+
+PRELOAD := $(wildcard preload/*.c)
+SIM_SHARED := e2e/sim/lib/kernel.c e2e/sim/lib/client.c
+HEADERS := $(wildcard preload/*.h preload/tests/*.h e2e/*/*.h e2e/sim/lib/*.h) Makefile
+
+.PHONY: build arm64 runtimes test-programs test demo conformance bench lint format clean FORCE
+.DELETE_ON_ERROR:
+
+build: bin/gpufence bin/gpufence-nri bin/libgpufence.so bin/simgpu
+
+# Go decides for itself what is out of date.
+bin/gpufence: FORCE
+	$(GO_BUILD) -o $@ ./cli
+bin/gpufence-nri: FORCE
+	$(GO_BUILD) -o $@ ./nri-plugin
+bin/simgpu: bin/sim/libcuda.so.1 bin/sim/libnvidia-ml.so.1 FORCE
+	cd e2e && $(GO_BUILD) -o ../$@ ./simgpu
+
+# The library must load into any image. It is linked against an empty libc.so.6, so that it needs no
+# symbol version and no other library. Few segments keep the cost of loading it low.
+define portable_library
+	@mkdir -p $(@D) build/$(2)
+	$(1) -shared -nostdlib -Wl,-soname,libc.so.6 -o build/$(2)/libc.so -x c /dev/null
+	$(1) $(C_FLAGS) $(SHARED) $(if $(findstring aarch64,$(shell $(1) -dumpmachine)),-mno-outline-atomics) \
+		-flto -U_FORTIFY_SOURCE -fstack-protector-strong -fno-plt -nostdlib -o $@ $(PRELOAD) \
+		-Wl,--no-as-needed build/$(2)/libc.so -Wl,-z,now,-z,nodelete,-z,noseparate-code,-z,noexecstack
+endef
+
+bin/libgpufence.so: $(PRELOAD) $(HEADERS)
+	$(call portable_library,$(CC),native)
+
+arm64: bin/arm64/libgpufence.so
+bin/arm64/libgpufence.so: $(PRELOAD) $(HEADERS)
+	$(call portable_library,$(ARM64_CC),arm64)
+
+%/libcuda.so.1: $(wildcard e2e/sim/lib/cuda_*.c) $(SIM_SHARED) $(HEADERS)
+	$(stand_in)
+%/libnvidia-ml.so.1: e2e/sim/lib/nvml.c $(SIM_SHARED) $(HEADERS)
+	$(stand_in)
+define stand_in
+	@mkdir -p $(@D)
+	$(CC) $(C_FLAGS) $(SHARED) -Wl,-soname,$(@F),-Bsymbolic,-z,nodelete -o $@ $(filter %.c,$^) -pthread -ldl
+endef
+
+%/probe: e2e/probe/c/probe.c $(HEADERS)
+	@mkdir -p $(@D)
+	$(CC) $(C_FLAGS) -o $@ $< -ldl
+
+build/librecord.so: e2e/record/record.c $(HEADERS)
+	@mkdir -p $(@D)
+	$(CC) $(C_FLAGS) -shared -fPIC -o $@ $<
+
+build/conformance build/bench build/demo: build/%: build build/probe build/librecord.so FORCE
+	cd e2e && $(GO_BUILD) -o ../$@ ./$*
+
+runtimes: build/tools/containerd build/tools/runc
+build/tools/containerd:
+	@echo "Building containerd, once; this takes a few minutes."
+	GOBIN=$(abspath $(@D)) CGO_ENABLED=0 go install -trimpath -ldflags '-s -w' -tags no_btrfs,no_devmapper,no_zfs \
+		$(foreach name,ctr containerd-shim-runc-v2 containerd,github.com/containerd/containerd/v2/cmd/$(name)@$(CONTAINERD_VERSION))
+build/tools/runc:
+	GOBIN=$(abspath $(@D)) go install -trimpath -ldflags '-s -w' github.com/opencontainers/runc@$(RUNC_VERSION)
+
+clean:
+	rm -rf bin build

@@ -1,0 +1,229 @@
+#include "books.h"
+
+#include "files.h"
+#include "next.h"
+#include "objects.h"
+#include "report.h"
+#include "rm.h"
+#include <errno.h>
+#include <pthread.h>
+#include <stdatomic.h>
+
+enum {
+    MAX_DEPTH = 8,
+};
+
+// What pthread_atfork calls. Before glibc 2.28 pthread_atfork itself needs libpthread.
+extern int __register_atfork(void (*)(void), void (*)(void), void (*)(void), void *)
+    __attribute__((weak));
+
+static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+
+// A child starts with empty books, so it does not matter what state the fork caught them in.
+static void after_fork(void) {
+    mutex = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+    objects_after_fork();
+    files_after_fork();
+    budget_after_fork();
+    report_after_fork();
+}
+
+static int lock(void) {
+    static atomic_bool fork_handled; // threads that race here register twice, which is harmless
+    int saved_errno = errno;
+    if (!atomic_load(&fork_handled) && __register_atfork)
+        atomic_store(&fork_handled, __register_atfork(NULL, NULL, after_fork, NULL) == 0);
+    pthread_mutex_lock(&mutex);
+    return saved_errno;
+}
+
+static void unlock(const int *saved_errno) {
+    pthread_mutex_unlock(&mutex);
+    errno = *saved_errno;
+}
+
+#define LOCKED __attribute__((cleanup(unlock), unused)) const int locked = lock()
+
+static struct handle sibling(struct handle of, uint32_t id) {
+    return (struct handle){of.fd, of.client, id};
+}
+
+// Finds an object, asking the driver about it and its ancestors the first time.
+static struct object *locate(struct handle handle, int depth) {
+    struct object *object = objects_find(handle.client, handle.id);
+    if (object)
+        return object;
+    if (handle.id == handle.client)
+        return objects_add(NULL, handle.client, handle.id);
+
+    uint32_t parent_id = 0;
+    uint32_t class = 0;
+    if (depth == MAX_DEPTH || !query_parent(handle, &parent_id) || !query_class(handle, &class))
+        return NULL;
+    struct object *parent = locate(sibling(handle, parent_id), depth + 1);
+    object = parent ? objects_add(parent, handle.client, handle.id) : NULL;
+    if (object)
+        object->is_device = class == RM_CLASS_DEVICE;
+    return object;
+}
+
+static const uint8_t *uuid_of(struct handle handle) {
+    struct object *device = locate(handle, 0);
+    while (device && !device->is_device)
+        device = device->parent;
+    if (!device)
+        return NULL;
+    handle.id = device->id;
+    if (!device->has_uuid)
+        device->has_uuid = query_uuid(handle, device->uuid) ||
+                           (device->has_instance &&
+                            query_uuid_by_instance(handle, device->instance, device->uuid));
+    return device->has_uuid ? device->uuid : NULL;
+}
+
+bool books_reserve(struct handle parent, uint64_t bytes, struct reservation *reservation) {
+    LOCKED;
+    const uint8_t *found = uuid_of(parent);
+    if (!found) {
+        report("refused %s: the driver did not say which GPU it is for", size_text(bytes).s);
+        return false;
+    }
+    uint8_t uuid[UUID_SIZE]; // a refund below can destroy the device
+    __builtin_memcpy(uuid, found, sizeof uuid);
+    int gpu = budget_find_gpu(uuid);
+    if (!budget_reserve(gpu, bytes, &reservation->used)) {
+        files_refund_closed(parent.fd, true);
+        if (!budget_reserve(gpu, bytes, &reservation->used)) {
+            budget_refuse(gpu, uuid, bytes);
+            return false;
+        }
+    }
+    reservation->charge = malloc(sizeof *reservation->charge);
+    if (!reservation->charge) {
+        budget_release(gpu, bytes);
+        return false;
+    }
+    *reservation->charge = (struct charge){.bytes = bytes, .gpu = gpu, .holders = 1};
+    return true;
+}
+
+// If the handle cannot be recorded its free will not be recognised, and the charge stays until the
+// process ends. That errs on the side of the limit.
+static void adopt(struct charge *charge, struct handle parent, uint32_t id) {
+    objects_forget(parent.client, id);
+    struct object *owner = locate(parent, 0);
+    struct object *memory = owner ? objects_add(owner, parent.client, id) : NULL;
+    if (!memory)
+        return;
+    memory->charge = charge;
+    while (owner->parent)
+        owner = owner->parent;
+    if (!owner->watched)
+        owner->watched = files_watch_client(parent.fd, parent.client);
+}
+
+void books_commit(struct reservation reservation, struct handle parent, uint32_t id,
+                  uint64_t bytes) {
+    LOCKED;
+    struct charge *charge = reservation.charge;
+    budget_commit(charge->gpu, charge->bytes, bytes, reservation.used);
+    charge->bytes = bytes;
+    adopt(charge, parent, id);
+}
+
+void books_adopt(struct charge *charge, struct handle parent, uint32_t id) {
+    LOCKED;
+    adopt(charge, parent, id);
+}
+
+void books_drop(struct charge *charge) {
+    LOCKED;
+    charge_drop(charge);
+}
+
+void books_note_client(uint32_t client) {
+    LOCKED;
+    files_unwatch_client(client);
+    objects_forget(client, client);
+}
+
+void books_note_device(struct handle device, uint32_t instance) {
+    LOCKED;
+    objects_forget(device.client, device.id);
+    struct object *client = locate(sibling(device, device.client), 0);
+    struct object *object = client ? objects_add(client, device.client, device.id) : NULL;
+    if (object) {
+        object->is_device = object->has_instance = true;
+        object->instance = instance;
+    }
+}
+
+static struct charge *charge_of(struct handle memory) {
+    const struct object *object = objects_find(memory.client, memory.id);
+    return object ? object->charge : NULL;
+}
+
+struct charge *books_hold(struct handle memory) {
+    LOCKED;
+    return charge_hold(charge_of(memory));
+}
+
+struct charge *books_hold_export(int fd, unsigned index) {
+    LOCKED;
+    return charge_hold(files_find_export(fd, index));
+}
+
+void books_export(struct handle memory, int fd, unsigned index) {
+    LOCKED;
+    struct charge *charge = charge_of(memory);
+    if (charge)
+        files_watch_export(fd, memory.client, index, charge);
+}
+
+// The record goes before the driver is called: afterwards another thread may get the same handle.
+struct removal books_begin_free(struct handle object) {
+    LOCKED;
+    struct removal removal = {.object = objects_find(object.client, object.id)};
+    if (!removal.object)
+        return removal;
+    if (removal.object->parent) {
+        removal.parent = removal.object->parent->id;
+    } else {
+        files_unwatch_client(object.client);
+        removal.object->watched = false;
+    }
+    objects_detach(removal.object);
+    return removal;
+}
+
+void books_end_free(struct removal removal, struct handle object, bool freed) {
+    LOCKED;
+    if (!freed) {
+        struct object *parent = objects_find(object.client, removal.parent);
+        if ((parent || object.id == object.client) && objects_attach(removal.object, parent))
+            return;
+    }
+    bool shared = removal.object->charge && removal.object->charge->holders > 1;
+    objects_destroy(removal.object);
+    if (shared)
+        files_refund_closed(object.fd, false);
+}
+
+struct budget books_budget(struct handle object) {
+    LOCKED;
+    files_refund_closed(object.fd, false);
+    const uint8_t *uuid = uuid_of(object);
+    return budget_of(uuid ? budget_find_gpu(uuid) : NO_BUDGET);
+}
+
+int books_close(int fd) {
+    int probe = -1;
+    {
+        LOCKED;
+        probe = files_before_close(fd);
+    }
+    int result = next_close(fd);
+    LOCKED;
+    files_after_close(probe);
+    return result;
+}

@@ -1,0 +1,176 @@
+#include "budget.h"
+
+#include "ledger.h"
+#include "report.h"
+#include "sys.h"
+#include <errno.h>
+#include <limits.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+
+static struct {
+    const struct limits *limits; // set last: the region is attached
+    struct ledger *ledger;
+    unsigned gpu_count;
+    bool has_slot;
+    unsigned slot;
+    int claim_error;
+    const char *problem; // why `path` could not be attached
+    char path[PATH_MAX]; // the ledger's, once attached
+} self;
+
+static const char *check_header(const struct region_header *header, const char *magic) {
+    if (memcmp(header->magic, magic, sizeof header->magic) != 0 || header->gpu_count > REGION_GPUS)
+        return "not a region file";
+    return header->version == REGION_VERSION ? NULL : "unknown format version";
+}
+
+static void *map_file(const char *dir, const char *name, size_t size, const char *magic,
+                      bool writable) {
+    if (snprintf(self.path, sizeof self.path, "%s/%s", dir, name) >= (int)sizeof self.path) {
+        self.problem = "path too long";
+        return NULL;
+    }
+    int fd = sys_open(self.path, writable ? O_RDWR : O_RDONLY);
+    struct stat st;
+    void *map = MAP_FAILED;
+    if (fd >= 0 && sys_fstat(fd, &st)) {
+        errno = ENODATA; // touching a page past the end would raise SIGBUS
+        if ((size_t)st.st_size >= size)
+            map = mmap(NULL, size, PROT_READ | (writable ? PROT_WRITE : 0), MAP_SHARED, fd, 0);
+    }
+    if (map == MAP_FAILED)
+        self.problem = errno == ENODATA ? "truncated" : strerror(errno);
+    else if ((self.problem = check_header(map, magic)))
+        munmap(map, size);
+    if (fd >= 0)
+        sys_close(fd);
+    return self.problem ? NULL : map;
+}
+
+// The variable counts only where no region is mounted, so a container cannot choose another.
+static const char *region_dir(void) {
+    const char *dir = getenv(REGION_ENV);
+    if (dir && *dir && syscall(SYS_faccessat, AT_FDCWD, REGION_DIR "/limits", F_OK) != 0 &&
+        errno == ENOENT)
+        return dir;
+    return REGION_DIR;
+}
+
+static bool attach(void) {
+    if (self.limits)
+        return true;
+    const char *dir = region_dir();
+    struct limits *limits = map_file(dir, "limits", sizeof *limits, LIMITS_MAGIC, false);
+    if (!limits)
+        return false;
+    self.ledger = map_file(dir, "ledger", sizeof *self.ledger, LEDGER_MAGIC, true);
+    if (!self.ledger) {
+        munmap(limits, sizeof *limits);
+        return false;
+    }
+    self.gpu_count = limits->header.gpu_count;
+    self.limits = limits;
+    return true;
+}
+
+static bool claim(void) {
+    if (!self.has_slot) {
+        int slot = ledger_claim(self.ledger, self.gpu_count, self.path);
+        self.claim_error = errno;
+        self.slot = (unsigned)slot;
+        self.has_slot = slot >= 0;
+    }
+    return self.has_slot;
+}
+
+static struct ledger_ref ledger_for(int gpu) {
+    return (struct ledger_ref){self.ledger, (unsigned)gpu};
+}
+
+static uint64_t limit_pages(int gpu) {
+    return atomic_load(&self.limits->gpus[gpu].memory) / REGION_PAGE;
+}
+
+static void reclaim(int gpu) {
+    ledger_reclaim(ledger_for(gpu), self.path, self.has_slot ? (int)self.slot : -1);
+}
+
+int budget_find_gpu(const uint8_t *uuid) {
+    if (!attach())
+        return NO_BUDGET;
+    for (unsigned i = 0; i < self.gpu_count; i++) {
+        if (memcmp(self.limits->gpus[i].uuid, uuid, UUID_SIZE) == 0)
+            return (int)i;
+    }
+    return NO_BUDGET;
+}
+
+bool budget_reserve(int gpu, uint64_t bytes, uint64_t *used) {
+    if (gpu == NO_BUDGET || !claim())
+        return false;
+    uint64_t pages = bytes / REGION_PAGE;
+    bool granted = ledger_reserve(ledger_for(gpu), self.slot, pages, limit_pages(gpu), used);
+    if (!granted) {
+        reclaim(gpu);
+        granted = ledger_reserve(ledger_for(gpu), self.slot, pages, limit_pages(gpu), used);
+    }
+    *used *= REGION_PAGE;
+    return granted;
+}
+
+void budget_commit(int gpu, uint64_t reserved, uint64_t actual, uint64_t used) {
+    uint64_t ignored = 0;
+    if (actual < reserved)
+        budget_release(gpu, reserved - actual);
+    else if (actual > reserved)
+        ledger_reserve(ledger_for(gpu), self.slot, (actual - reserved) / REGION_PAGE, UINT64_MAX,
+                       &ignored);
+    ledger_note_peak(ledger_for(gpu), (used + actual) / REGION_PAGE);
+}
+
+void budget_release(int gpu, uint64_t bytes) {
+    ledger_release(ledger_for(gpu), self.slot, bytes / REGION_PAGE);
+}
+
+struct budget budget_of(int gpu) {
+    if (gpu == NO_BUDGET)
+        return (struct budget){0};
+    reclaim(gpu);
+    uint64_t limit = limit_pages(gpu);
+    uint64_t used = ledger_used(ledger_for(gpu));
+    return (struct budget){limit * REGION_PAGE, used < limit ? (limit - used) * REGION_PAGE : 0};
+}
+
+void budget_refuse(int gpu, const uint8_t *uuid, uint64_t bytes) {
+    struct text size = size_text(bytes);
+    struct text name = uuid_text(uuid);
+    if (!self.limits) {
+        report("refused %s on %s: cannot use %s (%s); start the container or command again",
+               size.s, name.s, self.path, self.problem);
+        return;
+    }
+    if (gpu == NO_BUDGET) {
+        report("refused %s on %s: this GPU was not given to the container", size.s, name.s);
+        return;
+    }
+    ledger_note_refusal(ledger_for(gpu), bytes / REGION_PAGE);
+    if (self.has_slot)
+        report("refused %s on %s: %s of the %s memory limit is in use", size.s, name.s,
+               size_text(ledger_used(ledger_for(gpu)) * REGION_PAGE).s,
+               size_text(limit_pages(gpu) * REGION_PAGE).s);
+    else if (self.claim_error == EUSERS)
+        report("refused %s on %s: %d processes already use a GPU here, the most for one container",
+               size.s, name.s, REGION_SLOTS);
+    else
+        report("refused %s on %s: cannot lock %s (%s)", size.s, name.s, self.path,
+               strerror(self.claim_error));
+}
+
+// The child keeps the parent's slot alive, as it keeps the parent's GPU memory, but never uses it.
+void budget_after_fork(void) {
+    self.has_slot = false;
+}

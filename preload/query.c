@@ -1,0 +1,61 @@
+#include "query.h"
+
+#include "next.h"
+#include "region.h"
+#include "rm.h"
+#include <errno.h>
+#include <string.h>
+
+static bool control(struct handle via, uint32_t object, uint32_t command, void *params,
+                    uint32_t size) {
+    struct rm_control request = {
+        .client = via.client, .object = object, .command = command, .params = params, .size = size};
+    int result = 0;
+    do {
+        result = next_ioctl(via.fd, RM_REQUEST(RM_CONTROL, sizeof request), &request);
+    } while (result < 0 && errno == EINTR);
+    return result == 0 && request.status == RM_OK;
+}
+
+static bool handle_info(struct handle object, uint32_t index, uint32_t *result) {
+    struct rm_handle_info info = {.handle = object.id, .index = index};
+    bool answered = control(object, object.client, RM_GET_HANDLE_INFO, &info, sizeof info);
+    *result = (uint32_t)info.result;
+    return answered;
+}
+
+bool query_parent(struct handle object, uint32_t *parent) {
+    return handle_info(object, RM_HANDLE_PARENT, parent);
+}
+
+bool query_class(struct handle object, uint32_t *class) {
+    return handle_info(object, RM_HANDLE_CLASS, class);
+}
+
+bool query_uuid(struct handle device, uint8_t *uuid) {
+    struct rm_find_subdevice sub = {0};
+    struct rm_gid gid = {.flags = RM_UUID_BINARY};
+    if (!control(device, device.id, RM_FIND_SUBDEVICE, &sub, sizeof sub) ||
+        !control(device, sub.handle, RM_GET_GID, &gid, sizeof gid))
+        return false;
+    memcpy(uuid, gid.uuid, UUID_SIZE);
+    return true;
+}
+
+bool query_uuid_by_instance(struct handle device, uint32_t instance, uint8_t *uuid) {
+    uint32_t ids[RM_MAX_GPUS] = {0};
+    if (!control(device, device.client, RM_GET_ATTACHED_IDS, ids, sizeof ids))
+        return false;
+    for (int i = 0; i < RM_MAX_GPUS && ids[i] != UINT32_MAX; i++) {
+        struct rm_id_info info = {.id = ids[i]};
+        if (!control(device, device.client, RM_GET_ID_INFO, &info, sizeof info) ||
+            info.device_instance != instance)
+            continue;
+        struct rm_uuid_from_id answer = {.id = ids[i], .flags = RM_UUID_BINARY};
+        if (!control(device, device.client, RM_GET_UUID_FROM_ID, &answer, sizeof answer))
+            return false;
+        memcpy(uuid, answer.uuid, UUID_SIZE);
+        return true;
+    }
+    return false;
+}

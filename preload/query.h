@@ -1,0 +1,22 @@
+// The only requests that the library itself sends to the driver. All are read-only, and go through
+// the caller's own descriptor and client.
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+// A driver object, and the control file it is reached through.
+struct handle {
+    int fd;
+    uint32_t client;
+    uint32_t id;
+};
+
+bool query_parent(struct handle object, uint32_t *parent);
+bool query_class(struct handle object, uint32_t *class);
+
+// Works once the device has a subdevice.
+bool query_uuid(struct handle device, uint8_t *uuid);
+
+// `instance` is the number that the device was allocated with.
+bool query_uuid_by_instance(struct handle device, uint32_t instance, uint8_t *uuid);

@@ -1,0 +1,72 @@
+// The layout of a container's two region files. docs/region.md explains it, and a test in
+// internal/region holds the Go side to these definitions.
+#pragma once
+
+#include <stdint.h>
+
+#define REGION_DIR "/.gpufence"
+#define REGION_ENV "GPUFENCE_REGION"
+#define LIMITS_MAGIC "GPUFLIMS"
+#define LEDGER_MAGIC "GPUFLEDG"
+
+enum {
+    REGION_VERSION = 1,
+    REGION_GPUS = 32, // the most that the driver attaches
+    REGION_SLOTS = 1024,
+    // The ledger counts pages. In bytes, a busy allocator would overflow `head` within a day.
+    REGION_PAGE = 4096,
+    HEAD_SLOT_BITS = 10,
+    UUID_SIZE = 16,
+};
+
+typedef _Atomic uint64_t word;
+
+struct region_header {
+    char magic[8];
+    uint32_t version;
+    uint32_t gpu_count;
+};
+
+struct gpu_limits {
+    uint8_t uuid[UUID_SIZE];
+    word memory; // bytes
+    word reserved[5];
+};
+
+struct limits {
+    struct region_header header;
+    word reserved[6];
+    struct gpu_limits gpus[REGION_GPUS];
+    word reserved_tail[248];
+};
+
+// One process's pages on one GPU. It holds granted - released; neither counter ever falls.
+struct account {
+    word granted;
+    word released;
+    word reserved[2];
+};
+
+struct gpu_ledger {
+    word head; // the latest reservation: its slot's new `granted` << HEAD_SLOT_BITS | the slot
+    word peak;
+    word refusals;
+    word last_refused;
+    word reclaimed;
+    word reserved[507];
+    struct account accounts[REGION_SLOTS];
+};
+
+struct slot {
+    word pid; // as the process sees it; for people, never for liveness
+    word reserved[3];
+};
+
+struct ledger {
+    struct region_header header;
+    word slots_used; // no slot at or above this was ever claimed
+    word claims;
+    word reserved[508];
+    struct slot slots[REGION_SLOTS];
+    struct gpu_ledger gpus[REGION_GPUS]; // in the order of limits.gpus
+};

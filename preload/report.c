@@ -1,0 +1,62 @@
+#include "report.h"
+
+#include "region.h"
+#include "sys.h"
+#include <inttypes.h>
+#include <poll.h>
+#include <stdarg.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <string.h>
+#include <time.h>
+
+static atomic_bool reported;
+
+// Writing to a pipe that nobody reads would raise SIGPIPE, and to a full one would block.
+static bool stderr_ready(void) {
+    struct pollfd fd = {.fd = STDERR_FILENO, .events = POLLOUT};
+    struct timespec now = {0};
+    return syscall(SYS_ppoll, &fd, 1, &now, NULL, 0) == 1 && fd.revents == POLLOUT;
+}
+
+void report(const char *format, ...) {
+    if (atomic_exchange(&reported, true) || !stderr_ready())
+        return;
+    char line[512] = "gpufence: ";
+    size_t length = strlen(line);
+    va_list args;
+    va_start(args, format);
+    (void)vsnprintf(line + length, sizeof line - length, format, args);
+    va_end(args);
+    for (; line[length]; length++) {
+        if ((unsigned char)line[length] < ' ') // a path can hold anything
+            line[length] = '?';
+    }
+    line[length] = '\n';
+    syscall(SYS_write, STDERR_FILENO, line, length + 1);
+}
+
+void report_after_fork(void) {
+    atomic_store(&reported, false);
+}
+
+struct text size_text(uint64_t bytes) {
+    struct text text;
+    bool small = bytes > 0 && bytes < 1 << 20;
+    (void)snprintf(text.s, sizeof text.s, "%" PRIu64 " %s", bytes >> (small ? 10 : 20),
+                   small ? "KiB" : "MiB");
+    return text;
+}
+
+struct text uuid_text(const uint8_t *uuid) {
+    static const char digits[] = "0123456789abcdef";
+    struct text text = {"GPU-"};
+    char *out = text.s + strlen(text.s);
+    for (int i = 0; i < UUID_SIZE; i++) {
+        if (i == 4 || i == 6 || i == 8 || i == 10)
+            *out++ = '-';
+        *out++ = digits[uuid[i] >> 4];
+        *out++ = digits[uuid[i] & 15];
+    }
+    return text;
+}
