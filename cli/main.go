@@ -1,0 +1,54 @@
+// Command gpufence runs programs under a GPU memory limit.
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+
+	"github.com/urfave/cli/v3"
+
+	"github.com/gpufence/gpufence/internal/child"
+	"github.com/gpufence/gpufence/internal/version"
+)
+
+// exit ends the program with a status of its own, and a message if err is set.
+type exit struct {
+	status int
+	err    error
+}
+
+func (e exit) Error() string { return fmt.Sprintf("exit status %d", e.status) }
+
+func usageError(_ context.Context, cmd *cli.Command, err error, _ bool) error {
+	return fmt.Errorf("%w; see %s --help", err, cmd.FullName())
+}
+
+func main() {
+	app := &cli.Command{
+		Name:         "gpufence",
+		Usage:        "share an NVIDIA GPU, with limits that hold",
+		Version:      version.Version,
+		Commands:     []*cli.Command{runCommand()},
+		OnUsageError: usageError,
+		Action: func(ctx context.Context, cmd *cli.Command) error {
+			if cmd.Args().Present() {
+				return usageError(ctx, cmd, fmt.Errorf("unknown command %q", cmd.Args().First()), false)
+			}
+			return cli.ShowAppHelp(cmd)
+		},
+	}
+	err := app.Run(context.Background(), os.Args)
+	if err == nil {
+		return
+	}
+	end, ok := errors.AsType[exit](err)
+	if !ok {
+		end = exit{child.StatusOwnError, err}
+	}
+	if end.err != nil {
+		fmt.Fprintln(os.Stderr, "gpufence:", end.err)
+	}
+	os.Exit(end.status)
+}

@@ -1,0 +1,80 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+
+	"github.com/urfave/cli/v3"
+
+	"github.com/gpufence/gpufence/internal/child"
+	"github.com/gpufence/gpufence/internal/config"
+	"github.com/gpufence/gpufence/internal/fence"
+	"github.com/gpufence/gpufence/internal/gpu"
+	"github.com/gpufence/gpufence/internal/request"
+)
+
+func runCommand() *cli.Command {
+	return &cli.Command{
+		Name:      "run",
+		Usage:     "run a command under a GPU memory limit",
+		UsageText: "gpufence run --memory SIZE [--] COMMAND [ARG...]",
+		Description: "The command and its children share the limit, which applies to each GPU.\n" +
+			"The exit status is the command's; 125 to 127 mean that it did not start.",
+		Flags: []cli.Flag{
+			&cli.StringFlag{Name: "memory", OnlyOnce: true, Usage: "the limit on each GPU, contexts included: a `SIZE` such as 4Gi, 512Mi, 25% or none"},
+			&cli.StringFlag{Name: "library", TakesFile: true, Usage: "the `PATH` of libgpufence.so (default: beside gpufence, or in lib/gpufence)"},
+			&cli.StringFlag{Name: "state-dir", TakesFile: true, Sources: cli.EnvVars("GPUFENCE_STATE_DIR"), Usage: "the `DIR` for the limit's files, best on a tmpfs (default: per user)"},
+		},
+		StopOnNthArg:    new(1),
+		HideHelpCommand: true,
+		OnUsageError:    usageError,
+		Action:          run,
+	}
+}
+
+func run(ctx context.Context, cmd *cli.Command) error {
+	argv := cmd.Args().Slice()
+	if !cmd.IsSet("memory") || len(argv) == 0 {
+		return errors.New("run needs a limit and a command, as in: gpufence run --memory 4Gi -- python3 train.py")
+	}
+	req, err := request.Memory(request.Source{Key: "--memory", Value: cmd.String("memory"), Aimed: true})
+	if err != nil {
+		return err
+	}
+	signals := child.CatchSignals()
+	var env []string
+	if !req.IsEmpty() {
+		settings := config.Default()
+		settings.Library = cmd.String("library")
+		settings.StateDir = cmp.Or(cmd.String("state-dir"), settings.StateDir)
+		fencer, err := fence.New(settings, listGPUs)
+		if err != nil {
+			return err
+		}
+		fenced, err := fencer.AdmitCommand(ctx, argv[0], req, os.Environ())
+		if err != nil {
+			return err
+		}
+		defer func() {
+			if err := fenced.Release(); err != nil {
+				fmt.Fprintln(os.Stderr, "gpufence: clean up:", err)
+			}
+		}()
+		env = fenced.Edits.Env
+	}
+	status, err := signals.Run(argv, env)
+	return exit{status, err}
+}
+
+// listGPUs closes NVML again, so that we hold no device open while the command runs.
+func listGPUs(context.Context) ([]gpu.Device, error) {
+	driver, err := gpu.Open("")
+	if err != nil {
+		return nil, err
+	}
+	defer driver.Close()
+	return driver.Devices()
+}

@@ -1,0 +1,178 @@
+// Package config reads gpufence's YAML configuration.
+package config
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"io/fs"
+	"maps"
+	"os"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+
+	"github.com/containerd/nri/pkg/api"
+	"github.com/sirupsen/logrus"
+	"sigs.k8s.io/yaml"
+
+	"github.com/gpufence/gpufence/internal/region"
+	"github.com/gpufence/gpufence/internal/request"
+)
+
+// DefaultPath is read when no file is named. It need not exist.
+const DefaultPath = "/etc/gpufence/config.yaml"
+
+// Config is the operator's settings. configs/gpufence.yaml describes each.
+type Config struct {
+	StateDir    string
+	Library     string
+	LibraryDir  string
+	NVMLLibrary string
+	Injection   request.Injection
+	NRISocket   string
+	NRIIndex    string
+	LogLevel    logrus.Level
+	LogFormat   string
+	LogFile     string
+}
+
+// Default returns the settings of an empty file.
+func Default() Config {
+	return Config{
+		StateDir:   region.DefaultStateDir(),
+		LibraryDir: "/var/lib/gpufence",
+		Injection:  request.InjectFile,
+		NRISocket:  api.DefaultSocketPath,
+		NRIIndex:   "90", // after plugins that add devices
+		LogLevel:   logrus.InfoLevel,
+		LogFormat:  "text",
+	}
+}
+
+// setters maps each key to the function that checks and stores its value.
+func (c *Config) setters() map[string]func(string) error {
+	return map[string]func(string) error{
+		"stateDir":    absolutePath(&c.StateDir),
+		"library":     absolutePath(&c.Library),
+		"libraryDir":  absolutePath(&c.LibraryDir),
+		"nvmlLibrary": absolutePath(&c.NVMLLibrary),
+		"nriSocket":   absolutePath(&c.NRISocket),
+		"logFile":     absolutePath(&c.LogFile),
+		"logFormat":   oneOf(&c.LogFormat, "text", "json"),
+		"injection": func(value string) (err error) {
+			c.Injection, err = request.ParseInjection(value)
+			return err
+		},
+		"nriIndex": func(value string) error {
+			if c.NRIIndex = fmt.Sprintf("%02s", value); api.CheckPluginIndex(c.NRIIndex) != nil {
+				return errors.New("write a number from 0 to 99")
+			}
+			return nil
+		},
+		"logLevel": func(value string) (err error) {
+			if c.LogLevel, err = logrus.ParseLevel(strings.TrimSpace(value)); err != nil {
+				return errors.New("write debug, info, warn or error")
+			}
+			return nil
+		},
+	}
+}
+
+func absolutePath(target *string) func(string) error {
+	return func(value string) error {
+		if !filepath.IsAbs(value) || strings.ContainsRune(value, 0) {
+			return errors.New("write an absolute path")
+		}
+		*target = filepath.Clean(value)
+		return nil
+	}
+}
+
+func oneOf[T ~string](target *T, choices ...T) func(string) error {
+	return func(value string) error {
+		if *target = T(strings.ToLower(strings.TrimSpace(value))); !slices.Contains(choices, *target) {
+			return fmt.Errorf("write one of %s", strings.Trim(fmt.Sprint(choices), "[]"))
+		}
+		return nil
+	}
+}
+
+// Load reads the file at path or, if path is empty, the one at DefaultPath if it exists.
+func Load(path string) (Config, error) {
+	optional := path == ""
+	if optional {
+		path = DefaultPath
+	}
+	content, err := os.ReadFile(path)
+	if err != nil && (!optional || !errors.Is(err, fs.ErrNotExist)) {
+		return Config{}, fmt.Errorf("read the configuration: %w", err)
+	}
+	return Parse(fmt.Sprintf("%q", path), content)
+}
+
+var laterDocument = regexp.MustCompile(`(?m)^[^#\s%-].*\n(?:.*\n)*?(?:---|\.\.\.)\s(?:.*\n)*?[ \t]*[^#\s]`)
+
+// Parse reads a configuration. An empty value keeps its default. Errors start with name.
+func Parse(name string, content []byte) (Config, error) {
+	content = bytes.TrimPrefix(content, []byte("\uFEFF"))
+	var document any
+	if err := yaml.UnmarshalStrict(content, &document); err != nil {
+		return Config{}, fmt.Errorf("%s: %s", name, yamlCause(err))
+	}
+	values, isMap := document.(map[string]any)
+	if !isMap && document != nil {
+		return Config{}, fmt.Errorf("%s: write one `key: value` on each line, with a space after the colon", name)
+	}
+	if laterDocument.Match(content) { // the YAML library would ignore it
+		return Config{}, fmt.Errorf("%s: more than one YAML document; remove the --- between the settings", name)
+	}
+
+	config := Default()
+	setters := config.setters()
+	for _, key := range slices.Sorted(maps.Keys(values)) {
+		if err := set(setters, key, values[key]); err != nil {
+			return Config{}, fmt.Errorf("%s%s: %w", name, lineOf(content, key), err)
+		}
+	}
+	return config, nil
+}
+
+func set(setters map[string]func(string) error, key string, value any) error {
+	setter, ok := setters[key]
+	if !ok {
+		known := slices.Sorted(maps.Keys(setters))
+		bare := strings.NewReplacer("_", "", "-", "").Replace(key)
+		if i := slices.IndexFunc(known, func(k string) bool { return strings.EqualFold(k, bare) }); i >= 0 {
+			return fmt.Errorf("unknown key %q; write %s", key, known[i])
+		}
+		return fmt.Errorf("unknown key %q; the keys are %s", key, strings.Join(known, ", "))
+	}
+	if value == nil || value == "" {
+		return nil
+	}
+	text := fmt.Sprint(value)
+	if err := setter(text); err != nil {
+		return fmt.Errorf("%s: %q: %w", key, text, err)
+	}
+	return nil
+}
+
+// yamlCause drops the library's account of its own layers and keeps the line and the cause.
+func yamlCause(err error) string {
+	text := err.Error()
+	if _, cause, ok := strings.Cut(text, "yaml: "); ok {
+		text = strings.TrimPrefix(cause, "unmarshal errors:")
+	}
+	return strings.Join(strings.Fields(text), " ")
+}
+
+func lineOf(content []byte, key string) string {
+	for i, line := range strings.Split(string(content), "\n") {
+		if name, _, _ := strings.Cut(line, ":"); strings.Trim(name, " \t\"'") == key {
+			return fmt.Sprintf(", line %d", i+1)
+		}
+	}
+	return ""
+}

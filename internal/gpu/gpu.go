@@ -1,0 +1,44 @@
+// Package gpu asks NVML about the machine's GPUs. It never makes a CUDA context.
+package gpu
+
+import (
+	"encoding/hex"
+	"fmt"
+	"strings"
+)
+
+// UUID identifies a GPU whatever its index or CUDA_VISIBLE_DEVICES.
+type UUID [16]byte
+
+// ParseUUID reads NVML's spelling, GPU-xxxxxxxx-xxxx-xxxx-xxxx-xxxxxxxxxxxx.
+func ParseUUID(text string) (UUID, error) {
+	var uuid UUID
+	raw, err := hex.DecodeString(strings.ReplaceAll(strings.TrimPrefix(text, "GPU-"), "-", ""))
+	if err != nil || copy(uuid[:], raw) != len(raw) || !strings.EqualFold(uuid.String(), text) {
+		return UUID{}, fmt.Errorf("%q is not a GPU's UUID", text)
+	}
+	return uuid, nil
+}
+
+func (u UUID) String() string {
+	return fmt.Sprintf("GPU-%x-%x-%x-%x-%x", u[:4], u[4:6], u[6:8], u[8:10], u[10:])
+}
+
+// Device is one GPU.
+type Device struct {
+	Index  int // NVML's
+	Minor  int // of /dev/nvidiaN, or -1 if the GPU would not say
+	UUID   UUID
+	Name   string
+	Total  uint64 // bytes
+	Usable uint64 // Total less what the driver keeps for itself
+	// Problem is why this GPU cannot be fenced, with the fix. The other GPUs still can.
+	Problem error
+}
+
+func (d Device) String() string {
+	if d.Name == "" {
+		return fmt.Sprintf("GPU %d", d.Index)
+	}
+	return fmt.Sprintf("GPU %d (%s)", d.Index, d.Name)
+}

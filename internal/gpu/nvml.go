@@ -1,0 +1,106 @@
+package gpu
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"os"
+	"strings"
+
+	"github.com/NVIDIA/go-nvml/pkg/nvml"
+)
+
+const defaultLibrary = "libnvidia-ml.so.1"
+
+// Driver is an open NVML.
+type Driver struct {
+	lib nvml.Interface
+}
+
+// Open loads NVML, from the loader's search path if library is empty, and checks that gpufence
+// supports this machine.
+func Open(library string) (*Driver, error) {
+	if err := checkPlatform(os.DirFS("/")); err != nil {
+		return nil, err
+	}
+	library = cmp.Or(library, defaultLibrary)
+	lib := nvml.New(nvml.WithLibraryPath(library))
+	switch ret := lib.Init(); ret {
+	case nvml.SUCCESS:
+	case nvml.ERROR_LIBRARY_NOT_FOUND:
+		return nil, fmt.Errorf("cannot load %q; install the NVIDIA driver, or make its libraries reachable", library)
+	default:
+		return nil, fmt.Errorf("start NVML: %w; check that nvidia-smi works on this machine", ret)
+	}
+	driver := &Driver{lib}
+	if err := driver.checkVersion(); err != nil {
+		driver.Close()
+		return nil, err
+	}
+	return driver, nil
+}
+
+func (d *Driver) checkVersion() error {
+	version, ret := d.lib.SystemGetDriverVersion()
+	if ret != nvml.SUCCESS {
+		return fmt.Errorf("read the driver's version: %w", ret)
+	}
+	return checkDriver(version)
+}
+
+// Close unloads NVML.
+func (d *Driver) Close() {
+	_ = d.lib.Shutdown() // fails only when already shut down
+}
+
+// Devices lists the GPUs, those with a Problem included.
+func (d *Driver) Devices() ([]Device, error) {
+	count, ret := d.lib.DeviceGetCount()
+	if ret != nvml.SUCCESS {
+		return nil, fmt.Errorf("count GPUs: %w; check that nvidia-smi works on this machine", ret)
+	}
+	devices := make([]Device, count)
+	for i := range devices {
+		devices[i] = Device{Index: i, Minor: -1}
+		devices[i].Problem = d.describe(&devices[i])
+	}
+	return devices, nil
+}
+
+func (d *Driver) describe(device *Device) error {
+	failed := func(what string, ret nvml.Return) error {
+		return fmt.Errorf("read its %s: %w; check it with nvidia-smi, or use another GPU", what, ret)
+	}
+	handle, ret := d.lib.DeviceGetHandleByIndex(device.Index)
+	if ret != nvml.SUCCESS {
+		return failed("handle", ret)
+	}
+	minor, ret := handle.GetMinorNumber()
+	if ret != nvml.SUCCESS {
+		return failed("minor number", ret)
+	}
+	device.Minor = minor
+	uuid, ret := handle.GetUUID()
+	if ret != nvml.SUCCESS {
+		return failed("UUID", ret)
+	}
+	var err error
+	if device.UUID, err = ParseUUID(uuid); err != nil {
+		return err
+	}
+	if device.Name, ret = handle.GetName(); ret != nvml.SUCCESS {
+		return failed("name", ret)
+	}
+	if mode, _, ret := handle.GetMigMode(); ret == nvml.SUCCESS && mode == nvml.DEVICE_MIG_ENABLE {
+		return errors.New("MIG is enabled, which gpufence does not support; remove the limit and rely on the MIG instance's size, or use another GPU")
+	}
+	memory, ret := handle.GetMemoryInfo_v2()
+	if ret == nvml.ERROR_NOT_SUPPORTED || strings.Contains(device.Name, "GB10") {
+		return errors.New("it shares the host's memory, which gpufence cannot limit; remove the limit and set an ordinary memory limit instead")
+	}
+	if ret != nvml.SUCCESS {
+		return failed("memory size", ret)
+	}
+	device.Total, device.Usable = memory.Total, memory.Total-min(memory.Reserved, memory.Total)
+	return nil
+}

@@ -1,0 +1,47 @@
+package gpu
+
+import (
+	"fmt"
+	"io/fs"
+	"slices"
+	"strconv"
+	"strings"
+)
+
+// oldestDriver is the first whose request layouts the library knows.
+const oldestDriver = "535.113.01"
+
+// checkPlatform refuses machines where GPU memory does not come through the ioctls that the
+// library gates.
+func checkPlatform(root fs.FS) error {
+	for _, platform := range []struct{ name, mark string }{
+		{"WSL2", "dev/dxg"},
+		{"Tegra", "etc/nv_tegra_release"},
+		{"Tegra", "dev/nvmap"},
+	} {
+		if _, err := fs.Stat(root, platform.mark); err == nil {
+			return fmt.Errorf("gpufence cannot enforce limits on %s (found /%s); remove the limit, or use a Linux machine with a discrete GPU",
+				platform.name, platform.mark)
+		}
+	}
+	return nil
+}
+
+func checkDriver(version string) error {
+	if slices.Compare(versionNumbers(version), versionNumbers(oldestDriver)) < 0 {
+		return fmt.Errorf("NVIDIA driver %q is not supported; upgrade to %s or later", version, oldestDriver)
+	}
+	return nil
+}
+
+func versionNumbers(version string) []int {
+	var numbers []int
+	for part := range strings.SplitSeq(version, ".") {
+		n, err := strconv.Atoi(part)
+		if err != nil {
+			break
+		}
+		numbers = append(numbers, n)
+	}
+	return numbers
+}

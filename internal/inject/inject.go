@@ -1,0 +1,117 @@
+// Package inject lists the edits that put a fence into a container or a command.
+package inject
+
+import (
+	"fmt"
+	"path"
+	"slices"
+	"strconv"
+	"strings"
+
+	specs "github.com/opencontainers/runtime-spec/specs-go"
+
+	"github.com/gpufence/gpufence/internal/region"
+	"github.com/gpufence/gpufence/internal/request"
+)
+
+// Paths inside a container.
+const (
+	LibraryPath = region.MountDir + "/libgpufence.so"
+	PreloadPath = "/etc/ld.so.preload"
+)
+
+// PreloadList is the content of the file that is mounted at PreloadPath.
+const PreloadList = LibraryPath + "\n"
+
+const preloadEnv = "LD_PRELOAD"
+
+// Edits are to be added to a container or command. A variable replaces any of the same name.
+type Edits struct {
+	Mounts []specs.Mount
+	Env    []string // NAME=value
+}
+
+// Fence is the host's side of one fence.
+type Fence struct {
+	Region      region.Region
+	Limits      []region.Limit
+	Library     string
+	PreloadList string // a file that holds PreloadList; for containers only
+}
+
+// CheckMounts refuses a container whose own mounts ours would silently replace.
+func CheckMounts(mounts []specs.Mount, how request.Injection) error {
+	for _, mount := range mounts {
+		switch destination := path.Clean(mount.Destination); {
+		case destination == PreloadPath && how == request.InjectFile:
+			return fmt.Errorf("the container mounts its own %s; remove that mount, or add %s=%s to keep it",
+				PreloadPath, request.InjectionKey, request.InjectEnv)
+		case destination == region.MountDir || strings.HasPrefix(destination, region.MountDir+"/"):
+			return fmt.Errorf("the container mounts %q, but gpufence needs %s; mount it elsewhere", destination, region.MountDir)
+		}
+	}
+	return nil
+}
+
+// Container returns the edits for a container whose environment is env. Each file is mounted on
+// its own, so that the container can neither replace one nor see the host's notes beside them.
+func (f Fence) Container(how request.Injection, env []string) Edits {
+	edits := Edits{
+		Mounts: []specs.Mount{
+			bind(f.Library, LibraryPath, "ro"),
+			bind(f.Region.Path(region.LimitsFile), path.Join(region.MountDir, region.LimitsFile), "ro", "noexec"),
+			bind(f.Region.Path(region.LedgerFile), path.Join(region.MountDir, region.LedgerFile), "rw", "noexec"),
+		},
+		Env: f.describe(),
+	}
+	if how == request.InjectEnv {
+		edits.Env = append(edits.Env, preload(LibraryPath, env))
+	} else {
+		edits.Mounts = append(edits.Mounts, bind(f.PreloadList, PreloadPath, "ro", "noexec"))
+	}
+	return edits
+}
+
+// Command returns the edits for a command outside any container, whose environment is env.
+func (f Fence) Command(env []string) Edits {
+	return Edits{Env: append(f.describe(), region.Env+"="+f.Region.Dir, preload(f.Library, env))}
+}
+
+// describe tells the workload its budget. The library never reads these variables.
+func (f Fence) describe() []string {
+	uuids := make([]string, len(f.Limits))
+	memory := make([]uint64, len(f.Limits))
+	for i, limit := range f.Limits {
+		uuids[i], memory[i] = limit.GPU.String(), limit.Memory
+	}
+	return []string{
+		"GPUFENCE_MEMORY_LIMIT=" + strconv.FormatUint(slices.Min(memory), 10),
+		"GPUFENCE_DEVICES=" + strings.Join(uuids, ","),
+	}
+}
+
+func bind(source, destination string, options ...string) specs.Mount {
+	return specs.Mount{
+		Type: "bind", Source: source, Destination: destination,
+		Options: append([]string{"bind", "rprivate", "nosuid", "nodev"}, options...),
+	}
+}
+
+// preload puts the library first, so that the user's own libraries cannot answer for the driver.
+func preload(library string, env []string) string {
+	value := library
+	if theirs := Getenv(env, preloadEnv); theirs != "" {
+		value += ":" + theirs
+	}
+	return preloadEnv + "=" + value
+}
+
+// Getenv returns a variable's value in env. As in container runtimes, the last setting counts.
+func Getenv(env []string, name string) string {
+	for _, entry := range slices.Backward(env) {
+		if value, ok := strings.CutPrefix(entry, name+"="); ok {
+			return value
+		}
+	}
+	return ""
+}

@@ -1,0 +1,100 @@
+// Package placement decides which GPUs a request covers, and its limit on each.
+package placement
+
+import (
+	"fmt"
+	"path"
+	"slices"
+	"strconv"
+	"strings"
+
+	specs "github.com/opencontainers/runtime-spec/specs-go"
+
+	"github.com/gpufence/gpufence/internal/gpu"
+	"github.com/gpufence/gpufence/internal/inject"
+)
+
+const (
+	nvidiaMajor       = 195
+	firstControlMinor = 248 // nvidiactl, nvidia-modeset and their like
+	visibleDevicesEnv = "NVIDIA_VISIBLE_DEVICES"
+	// NVIDIA's device plugin can name GPUs by mounts under this directory instead of the variable.
+	deviceListDir = "/var/run/nvidia-container-devices"
+)
+
+// Access is the GPUs that a container was given, as its runtime names them.
+type Access struct {
+	minors []int
+	names  []string // "all", NVML indices or UUIDs
+}
+
+// Everything is the access of a process outside any container.
+var Everything = Access{names: []string{"all"}}
+
+// AccessOf reads a container's access from its spec. Device nodes, which CDI and privileged mode add
+// before we see the spec, are the truth. Without any, NVIDIA's runtime hook adds the named GPUs later.
+func AccessOf(devices []specs.LinuxDevice, mounts []specs.Mount, env []string) Access {
+	var access Access
+	for _, device := range devices {
+		if device.Type == "c" && device.Major == nvidiaMajor && device.Minor < firstControlMinor {
+			access.minors = append(access.minors, int(device.Minor))
+		}
+	}
+	if len(access.minors) > 0 {
+		return access
+	}
+	for _, mount := range mounts {
+		if name, ok := strings.CutPrefix(path.Clean(mount.Destination), deviceListDir+"/"); ok && !strings.HasPrefix(name, "imex/") {
+			access.names = append(access.names, name)
+		}
+	}
+	if len(access.names) > 0 {
+		return access
+	}
+	for name := range strings.SplitSeq(inject.Getenv(env, visibleDevicesEnv), ",") {
+		if name = strings.TrimSpace(name); name != "" && name != "none" && name != "void" {
+			access.names = append(access.names, name)
+		}
+	}
+	return access
+}
+
+// IsEmpty reports whether the container has no GPU.
+func (a Access) IsEmpty() bool { return len(a.minors) == 0 && len(a.names) == 0 }
+
+// Select returns the GPUs of the machine that the container has, in NVML's order.
+func (a Access) Select(devices []gpu.Device) ([]gpu.Device, error) {
+	chosen := make([]bool, len(devices))
+	choose := func(matches func(gpu.Device) bool) bool {
+		found := false
+		for i, device := range devices {
+			if matches(device) {
+				chosen[i], found = true, true
+			}
+		}
+		return found
+	}
+	// A privileged container can have nodes for GPUs that are gone; those get no budget.
+	choose(func(d gpu.Device) bool { return slices.Contains(a.minors, d.Minor) })
+	for _, name := range a.names {
+		if !choose(func(d gpu.Device) bool { return named(d, name) }) && name != "all" {
+			return nil, fmt.Errorf("the container names the GPU %q, which is no whole GPU of this machine; use an index or UUID from nvidia-smi -L (MIG is not supported)", name)
+		}
+	}
+	var selected []gpu.Device
+	for i, device := range devices {
+		if chosen[i] {
+			selected = append(selected, device)
+		}
+	}
+	return selected, nil
+}
+
+func named(device gpu.Device, name string) bool {
+	if _, inCDI, ok := strings.Cut(name, "="); ok { // nvidia.com/gpu=0
+		name = inCDI
+	} else if strings.HasPrefix(name, "cdi/") { // cdi/nvidia.com/gpu/0
+		name = path.Base(name)
+	}
+	return name == "all" || name == strconv.Itoa(device.Index) || strings.EqualFold(name, device.UUID.String())
+}

@@ -1,0 +1,43 @@
+package placement
+
+import (
+	"fmt"
+
+	"github.com/gpufence/gpufence/internal/gpu"
+	"github.com/gpufence/gpufence/internal/region"
+	"github.com/gpufence/gpufence/internal/size"
+)
+
+// overhead is left out of every share. The driver spends about 9 MiB on each context that it charges
+// to no process, so without it shares that add up to 100% could not all be filled.
+const overhead = 32 * size.MiB
+
+// Limits works out the limit on each of a container's GPUs.
+func Limits(memory size.Size, devices []gpu.Device) ([]region.Limit, error) {
+	limits := make([]region.Limit, len(devices))
+	for i, device := range devices {
+		bytes, err := limitOn(memory, device)
+		if err != nil {
+			return nil, fmt.Errorf("%s: %w", device, err)
+		}
+		limits[i] = region.Limit{GPU: device.UUID, Memory: bytes}
+	}
+	return limits, nil
+}
+
+func limitOn(memory size.Size, device gpu.Device) (uint64, error) {
+	if device.Problem != nil {
+		return 0, device.Problem
+	}
+	if memory.Share == 0 {
+		if memory.Bytes > device.Total {
+			return 0, fmt.Errorf("the limit is larger than the card; write %s or less, or 100%%", size.Format(device.Usable))
+		}
+		return memory.Bytes, nil
+	}
+	share := device.Usable * memory.Share / size.Whole / size.MiB * size.MiB
+	if share <= overhead {
+		return 0, fmt.Errorf("that share of %s leaves nothing after the driver's overhead; write a larger one", size.Format(device.Usable))
+	}
+	return share - overhead, nil
+}

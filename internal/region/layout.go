@@ -1,0 +1,96 @@
+// Package region makes, reads and removes the files that hold a container's limits and its use.
+package region
+
+import (
+	"unsafe"
+
+	"github.com/gpufence/gpufence/internal/gpu"
+)
+
+// Where the library looks for a region.
+const (
+	MountDir   = "/.gpufence"
+	Env        = "GPUFENCE_REGION" // counts only where nothing is mounted
+	LimitsFile = "limits"
+	LedgerFile = "ledger"
+)
+
+// The rest of this file mirrors preload/region.h, and a test holds the two together.
+const (
+	formatVersion = 1
+	maxGPUs       = 32
+	maxSlots      = 1024
+	pageSize      = 4096
+	headSlotBits  = 10
+
+	limitsMagic = "GPUFLIMS"
+	ledgerMagic = "GPUFLEDG"
+)
+
+type regionHeader struct {
+	Magic    [8]byte
+	Version  uint32
+	GPUCount uint32
+}
+
+type gpuLimits struct {
+	UUID   gpu.UUID
+	Memory uint64
+	_      [5]uint64
+}
+
+type limits struct {
+	Header regionHeader
+	_      [6]uint64
+	GPUs   [maxGPUs]gpuLimits
+	_      [248]uint64
+}
+
+type account struct {
+	Granted  uint64
+	Released uint64
+	_        [2]uint64
+}
+
+type gpuLedger struct {
+	Head        uint64
+	Peak        uint64
+	Refusals    uint64
+	LastRefused uint64
+	Reclaimed   uint64
+	_           [507]uint64
+	Accounts    [maxSlots]account
+}
+
+type slot struct {
+	PID uint64
+	_   [3]uint64
+}
+
+type ledger struct {
+	Header    regionHeader
+	SlotsUsed uint64
+	Claims    uint64
+	_         [508]uint64
+	Slots     [maxSlots]slot
+	GPUs      [maxGPUs]gpuLedger
+}
+
+// Sizes and offsets in the ledger, which is too large to read whole.
+const (
+	ledgerSize     = int64(unsafe.Sizeof(ledger{}))
+	slotsOffset    = int64(unsafe.Offsetof(ledger{}.Slots))
+	gpusOffset     = int64(unsafe.Offsetof(ledger{}.GPUs))
+	gpuLedgerSize  = int64(unsafe.Sizeof(gpuLedger{}))
+	accountsOffset = int64(unsafe.Offsetof(gpuLedger{}.Accounts))
+	accountSize    = int64(unsafe.Sizeof(account{}))
+)
+
+func newHeader(magic string, gpus int) regionHeader {
+	return regionHeader{Magic: [8]byte([]byte(magic)), Version: formatVersion, GPUCount: uint32(gpus)}
+}
+
+// bytesOf views a value as the bytes that C sees. The types above hold no pointers and no padding.
+func bytesOf[T any](value *T) []byte {
+	return unsafe.Slice((*byte)(unsafe.Pointer(value)), unsafe.Sizeof(*value))
+}

@@ -1,0 +1,142 @@
+package region
+
+import (
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+	"syscall"
+)
+
+const scratchPrefix = ".scratch-"
+
+// Store is a directory of regions.
+type Store struct {
+	dir string
+}
+
+// DefaultStateDir returns the state directory of the calling user, on a tmpfs.
+func DefaultStateDir() string {
+	if os.Geteuid() == 0 {
+		return "/run/gpufence"
+	}
+	// su and sudo can leave the variable pointing at another user's directory.
+	if dir := os.Getenv("XDG_RUNTIME_DIR"); filepath.IsAbs(dir) && checkPrivate(dir) == nil {
+		return filepath.Join(dir, "gpufence")
+	}
+	return fmt.Sprintf("/dev/shm/gpufence-%d", os.Geteuid())
+}
+
+// NewStore returns the store under stateDir. Nothing is made until a region is.
+func NewStore(stateDir string) (Store, error) {
+	stateDir, err := filepath.Abs(stateDir)
+	return Store{filepath.Join(stateDir, "regions")}, err
+}
+
+var plainID = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9_.-]{0,127}$`)
+
+// Region returns the place of a container's region. An ID that is not a plain file name is hashed.
+func (s Store) Region(id string) Region {
+	if !plainID.MatchString(id) {
+		id = fmt.Sprintf("_%x", sha256.Sum256([]byte(id)))
+	}
+	return Region{filepath.Join(s.dir, id)}
+}
+
+// Create makes a region, whole or not at all. Called again with the same limits, it leaves the
+// region and its ledger as they are.
+func (s Store) Create(owner Owner, limits []Limit) (Region, error) {
+	region := s.Region(owner.ID)
+	err := s.create(region, owner, limits)
+	if errors.Is(err, fs.ErrExist) {
+		var found []Limit
+		if found, err = region.Limits(); err == nil && !slices.Equal(found, limits) {
+			return Region{}, fmt.Errorf("container %q is already fenced with other limits; remove it first", owner.ID)
+		}
+	}
+	if err != nil {
+		return Region{}, fmt.Errorf("make a region: %w; the state directory must be writable by this user alone, and have room", err)
+	}
+	return region, nil
+}
+
+func (s Store) create(region Region, owner Owner, limits []Limit) error {
+	for _, dir := range []string{filepath.Dir(s.dir), s.dir} {
+		if err := makePrivate(dir); err != nil {
+			return err
+		}
+	}
+	scratch, err := os.MkdirTemp(s.dir, scratchPrefix)
+	if err != nil {
+		return err
+	}
+	defer os.RemoveAll(scratch)
+	if err := (Region{scratch}).write(owner, limits); err != nil {
+		return err
+	}
+	return os.Rename(scratch, region.Dir)
+}
+
+// makePrivate makes a directory that others can pass through but neither list nor change.
+func makePrivate(dir string) error {
+	if _, err := os.Lstat(dir); errors.Is(err, fs.ErrNotExist) {
+		if err := os.MkdirAll(dir, 0o711); err != nil {
+			return err
+		}
+		if err := checkPrivate(dir); err != nil {
+			return err
+		}
+		return os.Chmod(dir, 0o711)
+	}
+	return checkPrivate(dir)
+}
+
+// checkPrivate guards against a directory or link that another user made first, as in /dev/shm.
+func checkPrivate(dir string) error {
+	for _, stat := range []func(string) (fs.FileInfo, error){os.Lstat, os.Stat} {
+		info, err := stat(dir)
+		if err != nil {
+			return err
+		}
+		if sys, ok := info.Sys().(*syscall.Stat_t); !ok || int(sys.Uid) != os.Geteuid() {
+			return fmt.Errorf("%q belongs to another user", dir)
+		}
+		if info.IsDir() && info.Mode()&0o002 != 0 {
+			return fmt.Errorf("%q is writable by other users", dir)
+		}
+	}
+	return nil
+}
+
+// Remove deletes a region if it exists. Processes that have it mounted or mapped keep their files.
+func (s Store) Remove(region Region) error {
+	// The rename makes it vanish at once, so a crash never leaves half a region under its name.
+	doomed := filepath.Join(s.dir, scratchPrefix+filepath.Base(region.Dir))
+	if err := os.RemoveAll(doomed); err != nil {
+		return err
+	}
+	if err := os.Rename(region.Dir, doomed); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	return os.RemoveAll(doomed)
+}
+
+// List returns every region.
+func (s Store) List() ([]Region, error) {
+	entries, err := os.ReadDir(s.dir)
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return nil, err
+	}
+	var regions []Region
+	for _, entry := range entries {
+		if !strings.HasPrefix(entry.Name(), scratchPrefix) {
+			regions = append(regions, Region{filepath.Join(s.dir, entry.Name())})
+		}
+	}
+	return regions, nil
+}

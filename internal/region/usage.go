@@ -1,0 +1,115 @@
+package region
+
+import (
+	"fmt"
+	"io"
+	"math"
+	"math/bits"
+	"os"
+
+	"golang.org/x/sys/unix"
+)
+
+// Usage is what a container's ledger says. The container can write anything there, so it is fit
+// for reports about that container and for nothing else.
+type Usage struct {
+	Processes int    // alive, with a slot
+	Claims    uint64 // processes that ever took one
+	GPUs      []GPUUsage
+}
+
+// GPUUsage is a container's use of one GPU, in bytes.
+type GPUUsage struct {
+	Limit
+	Used        uint64 // by living processes
+	Stale       uint64 // by dead ones, and not yet reclaimed
+	Peak        uint64
+	Reclaimed   uint64
+	LastRefused uint64
+	Refusals    uint64 // a count
+}
+
+// Usage reads the ledger. It does not map the file, which the container could truncate, and takes
+// the list of GPUs from the limits, which the container cannot write.
+func (r Region) Usage() (Usage, error) {
+	list, err := r.Limits()
+	if err != nil {
+		return Usage{}, err
+	}
+	file, err := open(r.Path(LedgerFile), os.O_RDONLY)
+	if err != nil {
+		return Usage{}, err
+	}
+	defer file.Close()
+	usage, err := readLedger(file, list, func(slot int) bool { return isLocked(file, slot) })
+	if err != nil {
+		return Usage{}, fmt.Errorf("read %q: %w", file.Name(), err)
+	}
+	return usage, nil
+}
+
+// isLocked reports whether a slot's process is alive; if in doubt, it is.
+func isLocked(file *os.File, slot int) bool {
+	lock := unix.Flock_t{Type: unix.F_WRLCK, Start: int64(slot), Len: 1}
+	return unix.FcntlFlock(file.Fd(), unix.F_OFD_GETLK, &lock) != nil || lock.Type != unix.F_UNLCK
+}
+
+func readLedger(file io.ReaderAt, list []Limit, isAlive func(slot int) bool) (Usage, error) {
+	var top struct { // how a ledger starts
+		Header            regionHeader
+		SlotsUsed, Claims uint64
+	}
+	if _, err := file.ReadAt(bytesOf(&top), 0); err != nil {
+		return Usage{}, fmt.Errorf("truncated: %w", err)
+	}
+	if top.Header != newHeader(ledgerMagic, len(list)) {
+		return Usage{}, fmt.Errorf("not a ledger of format version %d", formatVersion)
+	}
+	usage := Usage{Claims: top.Claims, GPUs: make([]GPUUsage, len(list))}
+	alive := make([]bool, min(top.SlotsUsed, maxSlots))
+	for slot := range alive {
+		if alive[slot] = isAlive(slot); alive[slot] {
+			usage.Processes++
+		}
+	}
+
+	var stored gpuLedger
+	used := bytesOf(&stored)[:accountsOffset+int64(len(alive))*accountSize]
+	for i, limit := range list {
+		if _, err := file.ReadAt(used, gpusOffset+int64(i)*gpuLedgerSize); err != nil {
+			return Usage{}, fmt.Errorf("truncated: %w", err)
+		}
+		usage.GPUs[i] = stored.sum(limit, alive)
+	}
+	return usage, nil
+}
+
+func (g *gpuLedger) sum(limit Limit, alive []bool) GPUUsage {
+	usage := GPUUsage{
+		Limit: limit, Refusals: g.Refusals,
+		Peak: addPages(0, g.Peak), Reclaimed: addPages(0, g.Reclaimed), LastRefused: addPages(0, g.LastRefused),
+	}
+	// The latest reservation may not have reached its account yet.
+	latest := &g.Accounts[g.Head%maxSlots]
+	latest.Granted = max(latest.Granted, g.Head>>headSlotBits)
+	for slot, isAlive := range alive {
+		account := g.Accounts[slot]
+		pages := account.Granted - min(account.Released, account.Granted)
+		if isAlive {
+			usage.Used = addPages(usage.Used, pages)
+		} else {
+			usage.Stale = addPages(usage.Stale, pages)
+		}
+	}
+	return usage
+}
+
+// addPages saturates, since the pages are the container's word.
+func addPages(bytes, pages uint64) uint64 {
+	high, low := bits.Mul64(pages, pageSize)
+	sum, carry := bits.Add64(bytes, low, 0)
+	if high != 0 || carry != 0 {
+		return math.MaxUint64
+	}
+	return sum
+}

@@ -1,0 +1,95 @@
+package request
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+)
+
+// The annotation keys.
+const (
+	MemoryKey    = "memory." + domain
+	InjectionKey = "injection." + domain
+
+	domain         = "gpufence.io"
+	containerScope = "container."
+)
+
+var keys = []string{MemoryKey, InjectionKey}
+
+// Annotations are the annotations that bear on one container.
+type Annotations struct {
+	Name      string // the container's, within its pod
+	Container map[string]string
+	Pod       map[string]string
+}
+
+// Request resolves each key on its own. The container's annotations come before the pod's, and
+// within each KEY/container.NAME comes before KEY/pod, which comes before KEY.
+func (a Annotations) Request() (Request, error) {
+	if err := errors.Join(checkKeys(a.Container), checkKeys(a.Pod)); err != nil {
+		return Request{}, err
+	}
+	var (
+		request Request
+		err     error
+	)
+	if source, ok := a.lookup(MemoryKey); ok {
+		if request, err = Memory(source); err != nil {
+			return Request{}, err
+		}
+	}
+	if source, ok := a.lookup(InjectionKey); ok {
+		if request.Injection, err = ParseInjection(source.Value); err != nil {
+			return Request{}, source.Wrap(err)
+		}
+	}
+	return request, nil
+}
+
+func (a Annotations) lookup(key string) (Source, bool) {
+	named := key + "/" + containerScope + a.Name
+	for level, annotations := range []map[string]string{a.Container, a.Pod} {
+		for _, scoped := range []string{named, key + "/pod", key} {
+			if value, ok := annotations[scoped]; ok {
+				// Some runtimes copy a pod's annotations to each of its containers.
+				_, inPod := a.Pod[scoped]
+				return Source{Key: scoped, Value: value, Aimed: scoped == named || level == 0 && !inPod}, true
+			}
+		}
+	}
+	return Source{}, false
+}
+
+// checkKeys refuses keys of ours that nothing would read: a typo must not leave a container unfenced.
+func checkKeys(annotations map[string]string) error {
+	for _, key := range slices.Sorted(maps.Keys(annotations)) {
+		if err := checkKey(key); err != nil {
+			return Source{Key: key, Value: annotations[key]}.Wrap(err)
+		}
+	}
+	return nil
+}
+
+func checkKey(key string) error {
+	base, scope, scoped := strings.Cut(key, "/")
+	folded := strings.ToLower(strings.TrimSpace(base))
+	if folded != domain && !strings.HasSuffix(folded, "."+domain) {
+		return nil
+	}
+	if !slices.Contains(keys, base) {
+		for _, meant := range []string{folded, strings.ToLower(scope) + "." + domain} {
+			if slices.Contains(keys, meant) {
+				return fmt.Errorf("unknown key; write %s", meant)
+			}
+		}
+		return fmt.Errorf("unknown key; remove it or use one that this version reads: %s", strings.Join(keys, ", "))
+	}
+	name, isContainer := strings.CutPrefix(scope, containerScope)
+	if scoped && scope != "pod" && (!isContainer || name == "") {
+		return fmt.Errorf("unknown scope; write %s, %[1]s/pod or %[1]s/%sNAME", base, containerScope)
+	}
+	return nil
+}

@@ -1,0 +1,104 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"time"
+
+	"github.com/containerd/nri/pkg/api"
+	"github.com/containerd/nri/pkg/stub"
+	"github.com/sirupsen/logrus"
+
+	"github.com/gpufence/gpufence/internal/config"
+)
+
+// retryEvery is short because containers start unfenced while we are away.
+const retryEvery = 100 * time.Millisecond
+
+var errDisconnected = errors.New("the runtime closed the connection")
+
+// serveStandalone stays connected to the runtime's socket until ctx ends.
+func serveStandalone(ctx context.Context, settings config.Config) error {
+	p := &plugin{}
+	if err := p.configure(settings); err != nil {
+		return err
+	}
+	reported := ""
+	for {
+		err := serve(ctx, p, stub.WithPluginName("gpufence"), stub.WithPluginIdx(settings.NRIIndex), stub.WithSocketPath(settings.NRISocket))
+		if ctx.Err() != nil {
+			return nil
+		}
+		if cause := fmt.Sprint(err); cause != reported {
+			reported = cause
+			logrus.WithError(err).WithField("socket", settings.NRISocket).
+				Warn("not connected to the runtime; retrying. Check that it runs and has NRI enabled")
+		}
+		select {
+		case <-ctx.Done():
+			return nil
+		case <-time.After(retryEvery):
+		}
+	}
+}
+
+// serveLaunched serves the one connection of a plugin that the runtime started itself.
+func serveLaunched(ctx context.Context) error {
+	if err := serve(ctx, &plugin{launched: true}); ctx.Err() == nil {
+		return err
+	}
+	return nil
+}
+
+func serve(ctx context.Context, p *plugin, options ...stub.Option) error {
+	// Runtimes that know this policy fail a request that we did not answer, instead of going on.
+	options = append(options, stub.WithFailurePolicy(&api.FailurePolicy{FailRequest: true}), stub.WithLogger(stubLogger{}))
+	connection, err := stub.New(p, options...)
+	if err != nil {
+		return err
+	}
+	if err := connection.Start(ctx); err != nil {
+		return err
+	}
+	defer context.AfterFunc(ctx, connection.Stop)()
+	connection.Wait()
+	return errDisconnected
+}
+
+func configureLogging(settings config.Config) error {
+	logrus.SetLevel(settings.LogLevel)
+	if settings.LogFormat == "json" {
+		logrus.SetFormatter(&logrus.JSONFormatter{})
+	} else {
+		logrus.SetFormatter(&logrus.TextFormatter{FullTimestamp: true, DisableColors: true})
+	}
+	if settings.LogFile != "" {
+		file, err := os.OpenFile(settings.LogFile, os.O_WRONLY|os.O_APPEND|os.O_CREATE, 0o640)
+		if err != nil {
+			return fmt.Errorf("logFile: %w", err)
+		}
+		logrus.SetOutput(file)
+	}
+	return nil
+}
+
+// stubLogger demotes the NRI library's account of each connection attempt.
+type stubLogger struct{}
+
+func (stubLogger) Debugf(_ context.Context, format string, args ...any) {
+	logrus.Tracef(format, args...)
+}
+
+func (stubLogger) Infof(_ context.Context, format string, args ...any) {
+	logrus.Debugf(format, args...)
+}
+
+func (stubLogger) Warnf(_ context.Context, format string, args ...any) {
+	logrus.Warnf(format, args...)
+}
+
+func (stubLogger) Errorf(_ context.Context, format string, args ...any) {
+	logrus.Errorf(format, args...)
+}
