@@ -1,0 +1,79 @@
+package rig
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"regexp"
+	"strconv"
+
+	cdi "tags.cncf.io/container-device-interface/specs-go"
+
+	"github.com/gpufence/gpufence/e2e/sim"
+)
+
+const gpuKind = "nvidia.com/gpu"
+
+// GPUs is what a node offers its containers, in the shape of NVIDIA's own CDI spec.
+type GPUs struct {
+	minors []int
+	shared []string          // device nodes that every GPU needs
+	driver map[string]string // name in /usr/lib to path here
+	nvml   string
+	err    error
+}
+
+// SimulatedGPUs offers a simulator's cards. Their device nodes exist only to be seen in the spec.
+func SimulatedGPUs(dir string, count int) GPUs {
+	gpus := GPUs{driver: map[string]string{}, nvml: filepath.Join(dir, sim.NVML)}
+	for _, name := range []string{sim.CUDA, sim.NVML, sim.StateDir} {
+		gpus.driver[name] = filepath.Join(dir, name)
+	}
+	for i := range count {
+		gpus.minors = append(gpus.minors, sim.Minor(i))
+	}
+	return gpus
+}
+
+// RealGPU offers the card as GPU 0. The driver's libraries are taken from beside the loaded NVML.
+func RealGPU(card *Card) GPUs {
+	maps, err := os.ReadFile("/proc/self/maps")
+	nvml := regexp.MustCompile(`/.*/libnvidia-ml\.so\S*`).Find(maps)
+	if nvml == nil {
+		return GPUs{err: errors.Join(errors.New("NVML is not loaded"), err)}
+	}
+	gpus := GPUs{minors: []int{card.Minor}, driver: map[string]string{}}
+	for _, name := range []string{sim.CUDA, sim.NVML} {
+		gpus.driver[name] = filepath.Join(filepath.Dir(string(nvml)), name)
+	}
+	for _, path := range []string{"/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools"} {
+		if _, err := os.Stat(path); err == nil {
+			gpus.shared = append(gpus.shared, path)
+		}
+	}
+	return gpus
+}
+
+// The device "driver" holds the libraries, which a container with HostMounts already has.
+func (g GPUs) spec() cdi.Spec {
+	spec := cdi.Spec{Version: "0.5.0", Kind: gpuKind, ContainerEdits: cdi.ContainerEdits{Env: []string{"NVIDIA_VISIBLE_DEVICES=void"}}}
+	for i, minor := range g.minors {
+		nodes := []*cdi.DeviceNode{{Path: fmt.Sprintf("/dev/nvidia%d", minor), Type: "c", Major: 195, Minor: int64(minor), FileMode: new(os.FileMode(0o666))}}
+		for _, path := range g.shared {
+			nodes = append(nodes, &cdi.DeviceNode{Path: path})
+		}
+		spec.Devices = append(spec.Devices, cdi.Device{Name: strconv.Itoa(i), ContainerEdits: cdi.ContainerEdits{DeviceNodes: nodes}})
+	}
+	driver := cdi.Device{Name: "driver"}
+	for name, path := range g.driver {
+		access := "ro"
+		if name == sim.StateDir { // it stands for the device nodes
+			access = "rw"
+		}
+		driver.ContainerEdits.Mounts = append(driver.ContainerEdits.Mounts,
+			&cdi.Mount{HostPath: path, ContainerPath: "/usr/lib/" + name, Options: []string{"bind", access}})
+	}
+	spec.Devices = append(spec.Devices, driver)
+	return spec
+}

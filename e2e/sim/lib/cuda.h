@@ -1,0 +1,86 @@
+// The state of the stand-in for libcuda.so.1. One lock guards all of it.
+#pragma once
+
+#include "sim.h"
+
+enum {
+    SUCCESS = 0,
+    INVALID_VALUE = 1,
+    OUT_OF_MEMORY = 2,
+    NOT_INITIALIZED = 3,
+    DEVICE_UNAVAILABLE = 46,
+    NO_DEVICE = 100,
+    INVALID_DEVICE = 101,
+    INVALID_CONTEXT = 201,
+    NOT_FOUND = 500,
+    CONTEXT_IS_DESTROYED = 709,
+    UNKNOWN = 999,
+};
+
+// A piece of video memory, and the host pages that stand in for its content.
+struct block {
+    struct block *next;
+    struct context *context; // it ends with this context, if any
+    uint32_t handle;         // 0 for host and managed memory
+    uint64_t bytes;
+    char *address;
+    unsigned users;  // small allocations in it, or its handle and its mappings
+    uint64_t carved; // how much of it small allocations have taken; 0 if it is one piece
+    uint64_t newest; // where the latest of them starts; only its space is used again
+    struct pool *pool;
+};
+
+struct context {
+    uint64_t id; // 0 when it is not alive
+    unsigned gpu;
+    uint32_t channel_group;
+    unsigned retains;
+    struct block *stack;
+};
+
+extern struct cuda {
+    bool initialized;
+    struct client client;
+    int count;
+    struct {
+        unsigned gpu;
+        uint64_t total;
+        struct context primary;
+    } devices[RM_MAX_GPUS];
+    struct block *blocks;
+} cuda;
+
+int cuda_lock(void);
+void cuda_unlock(const int *unused);
+int result_of(uint32_t status);
+int current_context(struct context **context);
+
+int block_new(unsigned gpu, struct context *context, uint64_t bytes, struct block **block);
+int block_on_host(struct context *context, uint64_t bytes, struct block **block);
+void block_free(struct block *block);
+struct block *block_at(const char *address);
+
+// Each of these starts an API function.
+#define ENTER                                                                                      \
+    __attribute__((cleanup(cuda_unlock), unused)) const int locked = cuda_lock();                  \
+    if (!cuda.initialized)                                                                         \
+    return NOT_INITIALIZED
+
+#define ENTER_DEVICE(device)                                                                       \
+    ENTER;                                                                                         \
+    if ((device) < 0 || (device) >= cuda.count)                                                    \
+    return INVALID_DEVICE
+
+#define ENTER_CONTEXT                                                                              \
+    ENTER;                                                                                         \
+    struct context *context = NULL;                                                                \
+    TRY(current_context(&context))
+
+#define TRY(call)                                                                                  \
+    do {                                                                                           \
+        int tried = (call);                                                                        \
+        if (tried != SUCCESS)                                                                      \
+            return tried;                                                                          \
+    } while (0)
+
+#define ALIAS(name, target) API __typeof__(target) name __attribute__((alias(#target)))
