@@ -39,10 +39,10 @@ bin/simgpu: bin/sim/libcuda.so.1 bin/sim/libnvidia-ml.so.1 FORCE
 # symbol version and no other library. Few segments keep the cost of loading it low.
 define portable_library
 	@mkdir -p $(@D) build/$(2)
-	$(1) -shared -nostdlib -Wl,-soname,libc.so.6 -o build/$(2)/libc.so -x c /dev/null
+	$(1) -shared -nostdlib -Wl,-soname,libc.so.6 -o build/$(2)/empty-libc.so -x c /dev/null
 	$(1) $(C_FLAGS) $(SHARED) $(if $(findstring aarch64,$(shell $(1) -dumpmachine)),-mno-outline-atomics) \
 		-flto -U_FORTIFY_SOURCE -fstack-protector-strong -fno-plt -nostdlib -o $@ $(PRELOAD) \
-		-Wl,--no-as-needed build/$(2)/libc.so -Wl,-z,now,-z,nodelete,-z,noseparate-code,-z,noexecstack
+		-Wl,--no-as-needed build/$(2)/empty-libc.so -Wl,-z,now,-z,nodelete,-z,noseparate-code,-z,noexecstack
 endef
 
 bin/libgpufence.so: $(PRELOAD) $(HEADERS)
@@ -71,6 +71,22 @@ build/librecord.so: e2e/record/record.c $(HEADERS)
 
 build/conformance build/bench build/demo: build/%: build build/probe build/librecord.so FORCE
 	cd e2e && $(GO_BUILD) -o ../$@ ./$*
+
+# The library's own tests, and the replay of traces, for each way of building them.
+C_TEST_SUPPORT := preload/tests/harness.c preload/tests/fake_driver.c
+C_TESTS := $(filter-out %/replay_test.c,$(wildcard preload/tests/*_test.c))
+build/asan/%: C_FLAGS += -fsanitize=address,undefined -fno-sanitize-recover=all
+build/tsan/%: C_FLAGS += -fsanitize=thread
+build/arm64/%: override CC = $(ARM64_CC)
+build/%/unit: $(C_TESTS) $(C_TEST_SUPPORT) $(PRELOAD) $(HEADERS) build/%/libbelow.so
+	$(c_test)
+build/%/replay: preload/tests/replay_test.c $(C_TEST_SUPPORT) $(PRELOAD) $(HEADERS) build/%/libbelow.so
+	$(c_test)
+c_test = $(CC) $(C_FLAGS) -Wno-missing-field-initializers -o $@ $(filter %.c,$^) -L$(@D) -lbelow '-Wl,-rpath,$$ORIGIN' -pthread -ldl
+.PRECIOUS: build/%/libbelow.so
+build/%/libbelow.so: preload/tests/below.c
+	@mkdir -p $(@D)
+	$(CC) $(C_FLAGS) -shared -fPIC -o $@ $<
 
 runtimes: build/tools/containerd build/tools/runc
 build/tools/containerd:

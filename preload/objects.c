@@ -122,5 +122,7 @@ void objects_forget(uint32_t client, uint32_t id) {
 
 // Another thread may have been changing the table, so the child leaves its copy alone.
 void objects_after_fork(void) {
+    static void *volatile inherited; // keeps a program's leak checker quiet
+    inherited = table.buckets ? table.buckets : inherited;
     table = (struct table){0};
 }
