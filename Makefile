@@ -96,5 +96,26 @@ build/tools/containerd:
 build/tools/runc:
 	GOBIN=$(abspath $(@D)) go install -trimpath -ldflags '-s -w' github.com/opencontainers/runc@$(RUNC_VERSION)
 
+# Containers need root, so other users are spared building the runtimes.
+ROOT_ONLY = $(if $(filter 0,$(shell id -u)),runtimes)
+
+test-programs: build/conformance build/bench build/demo $(ROOT_ONLY)
+
+test: test-programs
+	@rm -f build/skipped
+	go test ./...
+	cd e2e && go test -count=1 -timeout 20m ./...
+	@if [ -s build/skipped ]; then echo "Skipped:"; sort build/skipped; else echo "Nothing was skipped."; fi
+	@echo "Every GPU was simulated. On a real one, run: make conformance"
+
+demo: build/demo $(ROOT_ONLY)
+	@build/demo
+
+conformance: build/conformance $(ROOT_ONLY)
+	build/conformance $(ARGS)
+
+bench: build/bench
+	build/bench $(ARGS)
+
 clean:
 	rm -rf bin build

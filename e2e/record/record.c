@@ -8,13 +8,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
-
-enum {
-    NVIDIA_CONTROL_DEVICE = 195 << 8 | 255,
-};
 
 static void write_line(const char *line, size_t length) {
     int saved_errno = errno;
@@ -89,9 +84,18 @@ int ioctl(int fd, unsigned long request, ...) {
     return result;
 }
 
+static int is_control_file(int fd) {
+    char link[32];
+    char path[256] = "";
+    int saved_errno = errno;
+    (void)snprintf(link, sizeof link, "/proc/self/fd/%d", fd);
+    int is = readlink(link, path, sizeof path - 1) > 0 && strstr(path, "/nvidiactl");
+    errno = saved_errno;
+    return is;
+}
+
 int close(int fd) {
-    struct stat st;
-    if (fstat(fd, &st) == 0 && st.st_rdev == NVIDIA_CONTROL_DEVICE) {
+    if (is_control_file(fd)) {
         char line[32];
         write_line(line, (size_t)snprintf(line, sizeof line, "close %d\n", fd));
     }

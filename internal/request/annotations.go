@@ -1,7 +1,7 @@
 package request
 
 import (
-	"errors"
+	"cmp"
 	"fmt"
 	"maps"
 	"slices"
@@ -29,7 +29,7 @@ type Annotations struct {
 // Request resolves each key on its own. The container's annotations come before the pod's, and
 // within each KEY/container.NAME comes before KEY/pod, which comes before KEY.
 func (a Annotations) Request() (Request, error) {
-	if err := errors.Join(checkKeys(a.Container), checkKeys(a.Pod)); err != nil {
+	if err := cmp.Or(checkKeys(a.Container), checkKeys(a.Pod)); err != nil {
 		return Request{}, err
 	}
 	var (
@@ -53,10 +53,11 @@ func (a Annotations) lookup(key string) (Source, bool) {
 	named := key + "/" + containerScope + a.Name
 	for level, annotations := range []map[string]string{a.Container, a.Pod} {
 		for _, scoped := range []string{named, key + "/pod", key} {
-			if value, ok := annotations[scoped]; ok {
-				// Some runtimes copy a pod's annotations to each of its containers.
-				_, inPod := a.Pod[scoped]
-				return Source{Key: scoped, Value: value, Aimed: scoped == named || level == 0 && !inPod}, true
+			value, ok := annotations[scoped]
+			own := level == 0
+			// Some runtimes copy a pod's annotations to each of its containers.
+			if podValue, inPod := a.Pod[scoped]; ok && (!own || !inPod || value != podValue) {
+				return Source{Key: scoped, Value: value, Aimed: scoped == named || own}, true
 			}
 		}
 	}

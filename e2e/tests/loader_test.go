@@ -1,0 +1,110 @@
+package tests
+
+import (
+	"debug/elf"
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/gpufence/gpufence/e2e/probe"
+)
+
+func (w *world) compile(source string, flags ...string) string {
+	w.Helper()
+	path := w.File(source + strings.Join(flags, ""))
+	w.output(append([]string{"gcc", "-D_GNU_SOURCE", "-o", path, "testdata/" + source, "-pthread", "-ldl"}, flags...)...)
+	return path
+}
+
+func (w *world) checkLinking(path string) {
+	w.Helper()
+	file, err := elf.Open(path)
+	w.ok(err)
+	defer file.Close()
+	needed, err := file.ImportedLibraries()
+	w.ok(err)
+	equal(w, "needed libraries", fmt.Sprint(needed), "[libc.so.6]")
+	symbols, err := file.DynamicSymbols()
+	w.ok(err)
+	var exported []string
+	for _, symbol := range symbols {
+		equal(w, symbol.Name+"'s version", symbol.Version, "")
+		if symbol.Section != elf.SHN_UNDEF && elf.ST_BIND(symbol.Info) != elf.STB_LOCAL {
+			exported = append(exported, symbol.Name)
+		} else if slices.Contains([]string{"exit", "_exit", "abort", "signal", "sigaction", "umask", "dlopen", "pthread_create"}, symbol.Name) {
+			w.Errorf("the library calls %s", symbol.Name)
+		}
+	}
+	slices.Sort(exported)
+	equal(w, "exports", strings.Join(exported, " "), "__asan_default_options close ioctl")
+}
+
+func TestWhatTheLibraryExportsAndNeeds(t *testing.T) {
+	w := newWorld(t)
+	w.checkLinking(w.Path("bin/libgpufence.so"))
+}
+
+func TestAProgramWithoutAGPUNoticesNothing(t *testing.T) {
+	w := newWorld(t)
+	guest := w.compile("guest.c")
+	equal(w, "output", w.output(w.Fenced("1Gi", guest)...), w.output(guest))
+	maps := w.output(w.Fenced("1Gi", "cat", "/proc/self/maps")...)
+	w.contains(maps, "libgpufence.so")
+	for _, name := range []string{"ledger", "limits", "libcuda", "libnvidia"} {
+		equal(w, name+" is mapped", strings.Contains(maps, name), false)
+	}
+}
+
+func TestAUsersWrapperWorksOnEitherSide(t *testing.T) {
+	w := newWorld(t)
+	wrapper, guest := w.compile("wrapper.c", "-shared", "-fPIC"), w.compile("guest.c")
+	for _, order := range []string{"$LD_PRELOAD:" + wrapper, wrapper + ":$LD_PRELOAD"} {
+		with := []string{"sh", "-c", "LD_PRELOAD=" + order + ` exec "$@"`, "sh"}
+		output := w.output(w.Fenced("1Gi", append(with, guest)...)...)
+		equal(w, "threads that got the next definition", strings.Count(output, fmt.Sprint("page size ", os.Getpagesize()+1)), 4)
+		p, _ := w.fenced("1Gi", with...)
+		p.Use(0)
+		equal(w, "status", p.Alloc(gib), probe.OutOfMemory)
+		equal(w, "the wrapper saw requests", p.Try("wrapped_ioctls").Status() > 0, true)
+	}
+}
+
+func TestAddressSanitizerProgramsStillWork(t *testing.T) {
+	w := newWorld(t)
+	w.needCompiler("gcc", "-fsanitize=address")
+	guest := w.compile("guest.c", "-fsanitize=address")
+	w.contains(w.output(w.Fenced("1Gi", guest)...), "page size")
+	output, _ := w.run(w.Command(w.Fenced("1Gi", guest, "overrun")...))
+	w.contains(output, "heap-buffer-overflow")
+}
+
+// cuGetProcAddress must give the function that the driver would, by version and by flag.
+func TestGetProcAddressKeepsTheDriversABI(t *testing.T) {
+	w := newWorld(t)
+	p, _ := w.fenced("1Gi")
+	const perThread = 2
+	for _, c := range []struct {
+		name           string
+		version, flags int
+		want           string
+	}{
+		{"cuMemAlloc", 12000, 0, "cuMemAlloc_v2"},
+		{"cuLaunchKernel", 12000, 0, "cuLaunchKernel"},
+		{"cuLaunchKernel", 12000, perThread, "cuLaunchKernel_ptsz"},
+		{"cuCtxCreate", 3000, 0, "cuCtxCreate"},
+		{"cuCtxCreate", 11000, perThread, "cuCtxCreate_v2"},
+		{"cuCtxCreate", 12000, 0, "cuCtxCreate_v3"},
+		{"cuCtxCreate", 13000, 0, "cuCtxCreate_v4"},
+		{"cuGetProcAddress", 11030, 0, "cuGetProcAddress"},
+		{"cuGetProcAddress", 12000, 0, "cuGetProcAddress_v2"},
+	} {
+		want := p.Lookup("libcuda.so.1", c.want)
+		equal(w, fmt.Sprint(c), p.Must("cuGetProcAddress_v2", c.name, out, c.version, c.flags, 0), want)
+		equal(w, fmt.Sprint(c, " by the old form"), p.Must("cuGetProcAddress", c.name, out, c.version, c.flags), want)
+	}
+	unknown := p.Try("cuGetProcAddress_v2", "cuNoSuchThing", out, 12000, 0, out)
+	equal(w, "an unknown name", fmt.Sprint(unknown.Status(), unknown.Out), "0 [0 1]")
+	equal(w, "an unknown name by the old form", p.Try("cuGetProcAddress", "cuNoSuchThing", out, 12000, 0).Status(), 500)
+}

@@ -1,0 +1,142 @@
+package tests
+
+import (
+	"fmt"
+	"os"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/gpufence/gpufence/e2e/probe"
+	"github.com/gpufence/gpufence/e2e/rig"
+	"github.com/gpufence/gpufence/e2e/sim"
+)
+
+func TestRunPassesOnTheStatus(t *testing.T) {
+	w := newWorld(t)
+	for want, argv := range map[int][]string{
+		0: {"true"}, 3: {"sh", "-c", "exit 3"}, 137: {"sh", "-c", "kill -9 $$"}, 126: {w.Dir}, 127: {"no-such-program"},
+	} {
+		_, status := w.run(w.Command(w.Fenced("1Gi", argv...)...))
+		equal(w, fmt.Sprint(argv), status, want)
+	}
+	w.nothingLeft()
+}
+
+func TestRunLeavesArgumentsAndStreamsAlone(t *testing.T) {
+	w := newWorld(t)
+	args := []string{"--memory", "", "a b", "--", "-h", "$HOME\n", " x "}
+	for _, dashes := range [][]string{{"--"}, nil} {
+		argv := append([]string{w.Path("bin/gpufence"), "run", "--memory=1Gi"}, dashes...)
+		cmd := w.Command(append(append(argv, "sh", "-c", `cat; printf '[%s]' "$@"`, "sh"), args...)...)
+		cmd.Stdin = strings.NewReader("input")
+		output, _ := w.run(cmd)
+		equal(w, "output", output, "input["+strings.Join(args, "][")+"]")
+	}
+}
+
+func TestRunSetsTheEnvironment(t *testing.T) {
+	w := newWorld(t, sim.GPU{}, sim.GPU{})
+	w.Env = append(w.Env, "LD_PRELOAD=libm.so.6")
+	w.contains(w.output(w.Fenced("1.5Gi", "env")...),
+		"GPUFENCE_MEMORY_LIMIT=1610612736\n", fmt.Sprintf("GPUFENCE_DEVICES=%s,%s\n", sim.UUID(0), sim.UUID(1)), "/libgpufence.so:libm.so.6\n")
+	equal(w, "fenced under none", strings.Contains(w.output(w.Fenced("none", "env")...), "libgpufence"), false)
+}
+
+func TestRunPassesOnSignals(t *testing.T) {
+	w := newWorld(t)
+	for _, signal := range []syscall.Signal{syscall.SIGTERM, syscall.SIGINT, syscall.SIGHUP, syscall.SIGUSR1} {
+		// A test that is started in the background inherits SIGINT as ignored.
+		cmd := w.Command(append([]string{"env", "--default-signal"}, w.Fenced("1Gi", w.Probe())...)...)
+		cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true} // away from any terminal
+		w.spawn(cmd).Job.Stop(signal)
+		equal(w, signal.String(), cmd.ProcessState.ExitCode(), 128+int(signal))
+	}
+	w.nothingLeft()
+}
+
+func TestAKilledRunTakesItsCommandAlongAndIsCollected(t *testing.T) {
+	w := newWorld(t)
+	_, living := w.fenced("1Gi")
+	p, _ := w.fenced("1Gi")
+	p.Use(0)
+	p.Job.Stop(syscall.SIGKILL)
+	w.ok(rig.Eventually("the command is gone", func() bool { used, _ := w.sim.Used(0); return used == 0 }))
+	p.Kill()
+	w.output(w.Fenced("1Gi", "true")...)
+	if left := w.regions(); len(left) != 1 || !strings.HasSuffix(living.Dir, left[0].Name()) {
+		t.Errorf("left %v; want only %s", left, living.Dir)
+	}
+}
+
+func TestAProcessLeftRunningStaysFenced(t *testing.T) {
+	w := newWorld(t)
+	p, _ := w.fenced("1Gi")
+	daemon := w.watch(p.Fork())
+	daemon.Use(0)
+	p.Finish()
+	w.output(w.Fenced("1Gi", "true")...)
+	equal(w, "what it gets", daemon.Fill(2*mib), gib-contextSize)
+	equal(w, "regions", len(w.regions()), 1)
+	daemon.Exit()
+	w.output(w.Fenced("1Gi", "true")...)
+	w.nothingLeft()
+}
+
+func TestRunNeedsNoRootAndTakesAnyPath(t *testing.T) {
+	w := newWorld(t)
+	const odd = "a b:$c"
+	w.output("mkdir", "-m", "777", w.File(odd), w.File("home"))
+	w.copy("bin/libgpufence.so", odd+"/libgpufence.so")
+	cmd := w.Command(w.copy("bin/gpufence", odd+"/gpufence"), "run", "--memory", "1Gi", "--state-dir", w.File("home/state"), w.copy("build/probe", "probe"))
+	cmd.Dir = w.Dir
+	if os.Geteuid() == 0 {
+		cmd.SysProcAttr = &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: 1000, Gid: 1000}}
+	}
+	p := w.spawn(cmd)
+	p.Use(0)
+	equal(w, "status", p.Alloc(gib), probe.OutOfMemory)
+	equal(w, "status", p.Alloc(gib/4), 0)
+}
+
+func TestRunRefusesBadInput(t *testing.T) {
+	w := newWorld(t)
+	gpufence := w.Path("bin/gpufence")
+	library, err := os.ReadFile(w.Path("bin/libgpufence.so"))
+	w.ok(err)
+	for want, args := range map[string][]string{
+		`--memory="4096": a bare number`:                       {"--memory", "4096"},
+		`--memory="0Gi": a limit of zero`:                      {"--memory", "0Gi"},
+		`--memory="17Gi": GPU 0 (NVIDIA Simulated GPU): the l`: {"--memory", "17Gi"},
+		`--memory="\x1b[2J"`:                                   {"--memory", "\x1b[2J"},
+		"needs a limit and a command":                          {},
+		"see gpufence run --help":                              {"--memroy", "1Gi"},
+		`"/nowhere.so": no such file`:                          {"--memory", "1Gi", "--library", "/nowhere.so"},
+		"not a complete ELF file":                              {"--memory", "1Gi", "--library", w.write("cut.so", string(library[:9000]))},
+		"not the gpufence library":                             {"--memory", "1Gi", "--library", w.Probe()},
+		"no space, colon or $":                                 {"--memory", "1Gi", "--state-dir", w.File("a b")},
+		"fences do not nest":                                   {"--memory", "1Gi", "--", gpufence, "run", "--memory", "1Gi"},
+	} {
+		output, status := w.run(w.Command(append(append([]string{gpufence, "run"}, args...), "--", "echo", "started")...))
+		w.contains(output, want)
+		equal(w, want+": status", status, 125)
+		equal(w, want+": lines", strings.Count(output, "\n"), 1)
+	}
+	w.nothingLeft()
+}
+
+func TestRunRefusesUnsupportedMachines(t *testing.T) {
+	for want, machine := range map[string]sim.Machine{
+		`driver "525.147.05" is not supported; upgrade to 535.113.01`: {GPUs: make([]sim.GPU, 1), Driver: "525.147.05"},
+		"MIG is enabled":    {GPUs: []sim.GPU{{Mode: sim.MIG}}},
+		"NVML lists no GPU": {},
+	} {
+		t.Run(want, func(t *testing.T) {
+			w := newMachine(t, machine)
+			output, status := w.run(w.Command(w.Fenced("1Gi", "true")...))
+			w.contains(output, `--memory="1Gi"`, want)
+			equal(w, "status", status, 125)
+			w.nothingLeft()
+		})
+	}
+}

@@ -1,0 +1,92 @@
+package config
+
+import (
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/sirupsen/logrus"
+
+	"github.com/gpufence/gpufence/internal/request"
+)
+
+func TestTheShippedFileHasEveryKeyAtItsDefault(t *testing.T) {
+	const path = "../../configs/gpufence.yaml"
+	got, err := Load(path)
+	want := Default()
+	want.StateDir = "/run/gpufence" // root's
+	if got != want || err != nil {
+		t.Errorf("got %+v, %v; want %+v", got, err, want)
+	}
+	content, _ := os.ReadFile(path)
+	for key := range got.setters() {
+		if lineOf(content, key) == "" {
+			t.Errorf("%s is not described", key)
+		}
+	}
+}
+
+var sameSettings = []string{
+	"injection: env\nlogLevel: debug\nnriIndex: 5\nstateDir: /a b/ü#c\n",
+	"\uFEFFinjection: ENV\r\nlogLevel: Debug # why\r\nnriIndex: '05'\r\nstateDir: \"/a b/ü#c/\"",
+	"# top\n---\n  injection: env\n  logLevel: debug\n  nriIndex: 05\n  stateDir: /a b/ü#c\n  library:\n...\n",
+	`{"injection": "env", "logLevel": "debug", "nriIndex": 5, "stateDir": "/a b/ü#c"}`,
+}
+
+func TestFilesAsPeopleWriteThem(t *testing.T) {
+	want := Default()
+	want.Injection, want.LogLevel, want.NRIIndex, want.StateDir = request.InjectEnv, logrus.DebugLevel, "05", "/a b/ü#c"
+	for _, text := range sameSettings {
+		if got, err := Parse("f", []byte(text)); got != want || err != nil {
+			t.Errorf("%q: got %+v, %v", text, got, err)
+		}
+	}
+	for _, text := range []string{"", "\n", "# nothing\n", "---\n"} {
+		if got, err := Parse("f", []byte(text)); got != Default() || err != nil {
+			t.Errorf("%q: got %+v, %v", text, got, err)
+		}
+	}
+}
+
+var mistakes = map[string]string{
+	"\ncolour: red":                        `f, line 2: unknown key "colour"; the keys are `,
+	"state_dir: /a":                        "write stateDir",
+	"LogLevel: info":                       "write logLevel",
+	"stateDir: run":                        `f, line 1: stateDir: "run": write an absolute path`,
+	"stateDir: [/a]":                       "write an absolute path",
+	"logLevel: loud":                       "write debug, info",
+	"logFormat: xml":                       "text json",
+	"injection: yes":                       "write file",
+	"nriIndex: 100":                        "0 to 99",
+	"logLevel: info\nlogLevel: debug":      `line 2: key "logLevel" already set`,
+	"logLevel: info\n\tstateDir: /a":       "line 2",
+	"logLevel:info":                        "a space after the colon",
+	"logLevel: info\n---\nlogLevel: debug": "more than one YAML document",
+}
+
+func TestMistakesNameTheirCause(t *testing.T) {
+	for text, want := range mistakes {
+		if _, err := Parse("f", []byte(text)); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("%q: got %v; want %q", text, err, want)
+		}
+	}
+	if _, err := Load(filepath.Join(t.TempDir(), "absent.yaml")); err == nil {
+		t.Error("a named file that is missing was accepted")
+	}
+}
+
+func FuzzParse(f *testing.F) {
+	for _, text := range sameSettings {
+		f.Add([]byte(text))
+	}
+	for text := range mistakes {
+		f.Add([]byte(text))
+	}
+	f.Fuzz(func(t *testing.T, content []byte) {
+		got, err := Parse("f", content)
+		if err == nil && (!filepath.IsAbs(got.StateDir) || len(got.NRIIndex) != 2 || got.Injection == "") {
+			t.Errorf("%q gave %+v", content, got)
+		}
+	})
+}
