@@ -22,7 +22,7 @@ PRELOAD := $(wildcard preload/*.c)
 SIM_SHARED := e2e/sim/lib/kernel.c e2e/sim/lib/client.c
 HEADERS := $(wildcard preload/*.h preload/tests/*.h e2e/*/*.h e2e/sim/lib/*.h) Makefile
 
-.PHONY: build arm64 runtimes test-programs test demo conformance bench lint format clean FORCE
+.PHONY: build arm64 runtimes test-programs test demo conformance bench fuzz lint format clean FORCE
 .DELETE_ON_ERROR:
 
 build: bin/gpufence bin/gpufence-nri bin/libgpufence.so bin/simgpu
@@ -116,6 +116,29 @@ conformance: build/conformance $(ROOT_ONLY)
 
 bench: build/bench
 	build/bench $(ARGS)
+
+FUZZ_TIME ?= 3s
+fuzz:
+	@set -e; grep -rHo '^func Fuzz[A-Za-z]*' internal | while IFS=': ' read -r file _ name; do \
+		go test -run '^$$' -fuzz "^$$name$$" -fuzztime $(FUZZ_TIME) "./$${file%/*}"; \
+	done
+
+C_FILES = $(shell find preload e2e -name '*.[ch]')
+PYTHON_FILES = $(shell find e2e examples -name '*.py')
+
+lint:
+	go vet ./... && golangci-lint run && go mod tidy -diff
+	cd e2e && go vet ./... && golangci-lint run && go mod tidy -diff
+	clang-format --dry-run -Werror $(C_FILES)
+	clang-tidy --quiet $(filter %.c,$(C_FILES)) -- $(C_DIALECT)
+	shellcheck .ci/run
+	ruff check $(PYTHON_FILES) && ruff format --check $(PYTHON_FILES)
+	mypy --strict $(PYTHON_FILES)
+
+format:
+	golangci-lint fmt && cd e2e && golangci-lint fmt
+	clang-format -i $(C_FILES)
+	ruff format $(PYTHON_FILES)
 
 clean:
 	rm -rf bin build

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/containerd/nri/pkg/api"
+	"github.com/containerd/nri/pkg/stub"
 	"github.com/sirupsen/logrus"
 
 	"github.com/gpufence/gpufence/internal/config"
@@ -23,6 +24,16 @@ type plugin struct {
 	fencer   *fence.Fencer
 	broken   error // why a launched plugin has no fencer
 }
+
+// The stub finds handlers by their signatures, and would skip a wrong one in silence.
+var _ interface {
+	stub.ConfigureInterface
+	stub.SynchronizeInterface
+	stub.CreateContainerInterface
+	stub.StartContainerInterface
+	stub.StopContainerInterface
+	stub.RemoveContainerInterface
+} = (*plugin)(nil)
 
 func (p *plugin) configure(settings config.Config) (err error) {
 	if err := configureLogging(settings); err != nil {

@@ -149,8 +149,8 @@ void budget_refuse(int gpu, const uint8_t *uuid, uint64_t bytes) {
     struct text size = size_text(bytes);
     struct text name = uuid_text(uuid);
     if (!self.limits) {
-        report("refused %s on %s: cannot use %s (%s); start the container or command again",
-               size.s, name.s, self.path, self.problem);
+        report("refused %s on %s: cannot use %s (%s); start the container or command again", size.s,
+               name.s, self.path, self.problem);
         return;
     }
     if (gpu == NO_BUDGET) {

@@ -71,7 +71,6 @@ func run(only, peer string, peerEnv []string, scale float64) error {
 
 	fmt.Printf("Running on %s.\n", card.Describe())
 	table := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)
-	defer table.Flush()
 	fmt.Fprint(table, "measure\ttarget")
 	for _, v := range variants {
 		fmt.Fprint(table, "\t", v.name)
@@ -92,7 +91,7 @@ func run(only, peer string, peerEnv []string, scale float64) error {
 	if usage, err := fence.Usage(); err != nil || usage.Claims == 0 {
 		return errors.Join(errors.New("the library charged nothing, so it was not measured"), err)
 	}
-	return nil
+	return table.Flush()
 }
 
 // sample returns nanoseconds by measure, variant and round. Two processes of one variant differ by

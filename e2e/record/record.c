@@ -43,10 +43,10 @@ static void put_state(FILE *out, unsigned number, const void *body, size_t size)
 }
 
 static int is_about_memory(unsigned number, const struct rm_control *control) {
-    static const uint32_t commands[] = {
-        RM_GET_ATTACHED_IDS, RM_GET_ID_INFO,   RM_GET_UUID_FROM_ID, RM_GET_HANDLE_INFO,
-        RM_EXPORT_OBJECT,    RM_IMPORT_OBJECT, RM_EXPORT_OBJECTS,   RM_IMPORT_OBJECTS,
-        RM_FIND_SUBDEVICE,   RM_GET_GID,       RM_FB_GET_INFO,      RM_FB_GET_INFO_V2};
+    static const uint32_t commands[] = {RM_GET_ATTACHED_IDS, RM_GET_ID_INFO,    RM_GET_UUID_FROM_ID,
+                                        RM_GET_HANDLE_INFO,  RM_EXPORT_OBJECT,  RM_IMPORT_OBJECT,
+                                        RM_EXPORT_OBJECTS,   RM_IMPORT_OBJECTS, RM_FIND_SUBDEVICE,
+                                        RM_GET_GID,          RM_FB_GET_INFO,    RM_FB_GET_INFO_V2};
     for (size_t i = 0; number == RM_CONTROL && i < sizeof commands / sizeof commands[0]; i++) {
         if (control->command == commands[i])
             return 1;

@@ -2,6 +2,7 @@
 package main
 
 import (
+	"errors"
 	"flag"
 	"fmt"
 	"os"
@@ -43,6 +44,6 @@ func run() (int, error) {
 	if err != nil {
 		return child.StatusOwnError, err
 	}
-	defer simulator.Close()
-	return signals.Run(flag.Args(), []string{simulator.Env()})
+	status, err := signals.Run(flag.Args(), []string{simulator.Env()})
+	return status, errors.Join(err, simulator.Close())
 }

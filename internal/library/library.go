@@ -127,7 +127,7 @@ func replace(path string, content []byte, mode os.FileMode) error {
 	if err != nil {
 		return err
 	}
-	defer os.Remove(temp.Name())
+	defer func() { _ = os.Remove(temp.Name()) }() // gone already, unless we failed
 	_, err = temp.Write(content)
 	if err := errors.Join(err, temp.Chmod(mode), temp.Close()); err != nil {
 		return err

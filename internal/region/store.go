@@ -75,7 +75,7 @@ func (s Store) create(region Region, owner Owner, limits []Limit) error {
 	if err != nil {
 		return err
 	}
-	defer os.RemoveAll(scratch)
+	defer func() { _ = os.RemoveAll(scratch) }() // gone already, unless we failed
 	if err := (Region{scratch}).write(owner, limits); err != nil {
 		return err
 	}

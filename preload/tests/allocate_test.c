@@ -203,7 +203,8 @@ TEST(a_device_without_a_subdevice_is_found_by_its_instance) {
 TEST(an_unlisted_gpu_has_no_budget) {
     start_driver();
     CHECK_EQUAL(allocate_in(CLIENT, DEVICE + UNLISTED, 1, 1), RM_NO_MEMORY);
-    CHECK(strstr(take_stderr(), "GPU-a2a2a2a2-a2a2-a2a2-a2a2-a2a2a2a2a2a2: this GPU was not given"));
+    CHECK(
+        strstr(take_stderr(), "GPU-a2a2a2a2-a2a2-a2a2-a2a2-a2a2a2a2a2a2: this GPU was not given"));
 }
 
 TEST(unknown_layouts_are_refused) {

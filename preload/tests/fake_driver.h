@@ -1,4 +1,5 @@
-// A driver that agrees to everything, unless told otherwise, and the requests that tests make of it.
+// A driver that agrees to everything, unless told otherwise, and the requests that tests make of
+// it.
 #pragma once
 
 #include "../rm.h"

@@ -90,7 +90,8 @@ TEST(threads_keep_the_books_right) {
 }
 
 static void fill_with_noise(void *buffer, size_t size, uint64_t *seed) {
-    static const uint32_t likely[] = {0, 0, 0, 1, 2, 3, 5, 6, 14, 0x40, 0x80, 0x41, DEVICE, 1 << 20};
+    static const uint32_t likely[] = {0, 0,  0,    1,    2,    3,      5,
+                                      6, 14, 0x40, 0x80, 0x41, DEVICE, 1 << 20};
     for (size_t i = 0; i < size / 4; i++) {
         uint64_t r = next_random(seed);
         ((uint32_t *)buffer)[i] = r % 8 ? likely[r / 8 % LENGTH(likely)] : (uint32_t)(r * r);
@@ -109,7 +110,7 @@ static void send_noise(uint64_t *seed) {
     size_t form = next_random(seed) % LENGTH(forms);
     unsigned number = forms[form].number;
     uint32_t params_size = number == RM_ALLOC ? 80 : sizes[next_random(seed) % LENGTH(sizes)];
-    uint32_t *body = malloc(forms[form].size);
+    uint32_t *body = calloc(1, forms[form].size);
     void *params = malloc(params_size + !params_size);
     CHECK(body && params);
     fill_with_noise(body, forms[form].size, seed);

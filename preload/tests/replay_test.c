@@ -67,12 +67,13 @@ static void load(const struct event *event, const struct state *state, void *bod
         return;
     control->params = params;
     struct nested nested = nested_in(event->number, body);
-    if (nested.size)
-        memcpy(nested.data, state->params, nested.size);
-    int *fd = params;
+    if (!nested.size)
+        return;
+    memcpy(nested.data, state->params, nested.size);
+    int *fd = nested.data;
     uint32_t command = event->number == RM_CONTROL ? control->command : 0;
     if (command == RM_EXPORT_OBJECT)
-        fd = &((struct rm_export_object *)params)->fd;
+        fd = &((struct rm_export_object *)nested.data)->fd;
     if (command >> 8 == RM_EXPORT_OBJECT >> 8)
         *fd = file_for(*fd);
 }

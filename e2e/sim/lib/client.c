@@ -70,12 +70,14 @@ uint32_t client_sizes(struct client *client, unsigned gpu, struct sizes *sizes) 
     struct {
         uint32_t count;
         struct rm_fb_entry entries[128];
-    } info = {3, {{.index = RM_FB_TOTAL_RAM_SIZE}, {.index = RM_FB_HEAP_SIZE},
-                  {.index = RM_FB_HEAP_FREE}}};
+    } info = {
+        3,
+        {{.index = RM_FB_TOTAL_RAM_SIZE}, {.index = RM_FB_HEAP_SIZE}, {.index = RM_FB_HEAP_FREE}}};
     uint32_t status =
         client_control(client, client->gpus[gpu].subdevice, RM_FB_GET_INFO_V2, &info, sizeof info);
-    *sizes = (struct sizes){(uint64_t)info.entries[0].kib << 10, (uint64_t)info.entries[1].kib << 10,
-                            (uint64_t)info.entries[2].kib << 10};
+    *sizes =
+        (struct sizes){(uint64_t)info.entries[0].kib << 10, (uint64_t)info.entries[1].kib << 10,
+                       (uint64_t)info.entries[2].kib << 10};
     return status;
 }
 

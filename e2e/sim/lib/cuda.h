@@ -83,4 +83,4 @@ struct block *block_at(const char *address);
             return tried;                                                                          \
     } while (0)
 
-#define ALIAS(name, target) API __typeof__(target) name __attribute__((alias(#target)))
+#define ALIAS(name, target) API __typeof__(target)(name) __attribute__((alias(#target)))

@@ -59,7 +59,8 @@ static bool add_named_device(const char *name, size_t length) {
         char index[12];
         format_uuid(cuda.client.machine.gpus[gpu].uuid, uuid);
         size_t digits = (size_t)snprintf(index, sizeof index, "%u", gpu);
-        if (strncmp(name, uuid, length) == 0 || (length == digits && !memcmp(name, index, digits))) {
+        if (strncmp(name, uuid, length) == 0 ||
+            (length == digits && !memcmp(name, index, digits))) {
             add_device(gpu);
             return true;
         }

@@ -34,11 +34,11 @@ int block_new(unsigned gpu, struct context *context, uint64_t bytes, struct bloc
         status = client_alloc(&cuda.client, cuda.client.gpus[gpu].device, RM_CLASS_VIDEO_MEMORY,
                               &params, &(*block)->handle);
     }
-    if (status != RM_OK) {
-        block_free(*block);
-        *block = NULL;
-    }
-    return result_of(status);
+    if (status == RM_OK)
+        return SUCCESS;
+    block_free(*block);
+    *block = NULL;
+    return status == RM_NO_MEMORY ? OUT_OF_MEMORY : UNKNOWN;
 }
 
 void block_free(struct block *block) {

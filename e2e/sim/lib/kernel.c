@@ -1,6 +1,6 @@
 // Stands where the kernel driver would. A seccomp filter turns each ioctl of the driver's type into
-// SIGSYS, whose handler has the simulator answer it. So requests pass through libc and every preload
-// library exactly as real ones do, in any load order, with no root and no environment.
+// SIGSYS, whose handler has the simulator answer it. So requests pass through libc and every
+// preload library exactly as real ones do, in any load order, with no root and no environment.
 #include "sim.h"
 #include <dlfcn.h>
 #include <errno.h>

@@ -38,7 +38,8 @@ static void unlock(const int *unused) {
     pthread_mutex_unlock(&mutex);
 }
 
-#define LOCKED __attribute__((cleanup(unlock), unused)) const int locked = pthread_mutex_lock(&mutex)
+#define LOCKED                                                                                     \
+    __attribute__((cleanup(unlock), unused)) const int locked = pthread_mutex_lock(&mutex)
 
 // Starts a function that takes a device, and names its index `gpu`.
 #define ON(device)                                                                                 \

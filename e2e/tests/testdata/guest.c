@@ -1,4 +1,5 @@
-// Prints what a preloaded library must leave as it is. Given an argument, it first overruns a buffer.
+// Prints what a preloaded library must leave as it is. Given an argument, it first overruns a
+// buffer.
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
