@@ -18,7 +18,7 @@ C_DIALECT := -std=gnu11 -D_GNU_SOURCE
 C_FLAGS = $(C_DIALECT) -Wall -Wextra -Wshadow -Wconversion -Werror $(CFLAGS)
 SHARED := -shared -fPIC -fvisibility=hidden
 
-PRELOAD := $(wildcard preload/*.c)
+PRELOAD := $(wildcard preload/*.c) preload/jump.S
 SIM_SHARED := e2e/sim/lib/kernel.c e2e/sim/lib/client.c
 HEADERS := $(wildcard preload/*.h preload/tests/*.h e2e/*/*.h e2e/sim/lib/*.h) Makefile
 
@@ -52,7 +52,7 @@ arm64: bin/arm64/libgpufence.so
 bin/arm64/libgpufence.so: $(PRELOAD) $(HEADERS)
 	$(call portable_library,$(ARM64_CC),arm64)
 
-%/libcuda.so.1: $(wildcard e2e/sim/lib/cuda_*.c) $(SIM_SHARED) $(HEADERS)
+%/libcuda.so.1: $(wildcard e2e/sim/lib/cuda_*.c) preload/symbols.c $(SIM_SHARED) $(HEADERS)
 	$(stand_in)
 %/libnvidia-ml.so.1: e2e/sim/lib/nvml.c $(SIM_SHARED) $(HEADERS)
 	$(stand_in)
@@ -69,7 +69,7 @@ build/librecord.so: e2e/record/record.c $(HEADERS)
 	@mkdir -p $(@D)
 	$(CC) $(C_FLAGS) -shared -fPIC -o $@ $<
 
-build/conformance build/bench build/demo: build/%: build build/probe build/librecord.so FORCE
+build/conformance build/bench build/demo build/scale: build/%: build build/probe build/librecord.so FORCE
 	cd e2e && $(GO_BUILD) -o ../$@ ./$*
 
 # The library's own tests, and the replay of traces, for each way of building them.
@@ -82,7 +82,11 @@ build/%/unit: $(C_TESTS) $(C_TEST_SUPPORT) $(PRELOAD) $(HEADERS) build/%/libbelo
 	$(c_test)
 build/%/replay: preload/tests/replay_test.c $(C_TEST_SUPPORT) $(PRELOAD) $(HEADERS) build/%/libbelow.so
 	$(c_test)
-c_test = $(CC) $(C_FLAGS) -Wno-missing-field-initializers -o $@ $(filter %.c,$^) -L$(@D) -lbelow '-Wl,-rpath,$$ORIGIN' -pthread -ldl
+c_test = $(CC) $(C_FLAGS) -Wno-missing-field-initializers -o $@ $(filter-out preload/lookup.c,$(filter %.c,$^)) -L$(@D) -lbelow '-Wl,-rpath,$$ORIGIN' -pthread -ldl
+# Sanitizers call dlsym before they can run instrumented code, so this build leaves dlsym alone.
+build/asan/libgpufence.so: $(PRELOAD) $(HEADERS)
+	@mkdir -p $(@D)
+	$(CC) $(C_FLAGS) $(SHARED) -o $@ $(filter-out preload/lookup.c,$(filter %.c,$^))
 .PRECIOUS: build/%/libbelow.so
 build/%/libbelow.so: preload/tests/below.c
 	@mkdir -p $(@D)

@@ -1,10 +1,7 @@
 // Charges allocations: reserve, call the driver, then commit or roll back.
 #include "gate.h"
 
-#include "region.h"
-#include "report.h"
 #include "rm.h"
-#include <errno.h>
 
 #define KIB ((uint64_t)1 << 10)
 #define MIB ((uint64_t)1 << 20)
@@ -46,14 +43,14 @@ static int refuse(uint32_t *status) {
 }
 
 static int allocate(const struct call *call, const struct allocation *a) {
-    struct reservation reservation;
-    if (!books_reserve(a->parent, round_up(a->bytes, page_size(a)), &reservation))
+    struct charge *charge = NULL;
+    if (!books_reserve(a->parent, round_up(a->bytes, page_size(a)), &charge))
         return refuse(a->status);
     int result = forward(call);
-    if (result == 0 && *a->status == RM_OK)
-        books_commit(reservation, a->parent, *a->handle, round_up(*a->size, 64 * KIB));
+    if (charge && result == 0 && *a->status == RM_OK)
+        books_commit(charge, a->parent, *a->handle, round_up(*a->size, 64 * KIB));
     else
-        books_drop(reservation.charge);
+        books_drop(charge);
     return result;
 }
 
@@ -81,12 +78,8 @@ int gate_alloc(const struct call *call) {
     // A parameter size of 0 leaves it to the class.
     uint32_t params_size = brief ? request->brief.params_size : request->full.params_size;
     const struct rm_memory_params *params = request->params;
-    if (!params || (params_size != 0 && params_size < sizeof *params)) {
-        int saved_errno = errno;
-        report("refused an allocation whose parameters have an unknown layout; upgrade gpufence");
-        errno = saved_errno;
-        return refuse(status);
-    }
+    if (!params || (params_size != 0 && params_size < sizeof *params))
+        return books_refuse_layout() ? refuse(status) : forward(call);
     return allocate(call, &(struct allocation){
                               .parent = {call->fd, request->client, request->parent},
                               .bytes = params->size,

@@ -1,48 +1,15 @@
 #include "books.h"
 
+#include "contexts.h"
 #include "files.h"
+#include "lock.h"
 #include "next.h"
 #include "objects.h"
-#include "report.h"
 #include "rm.h"
-#include <errno.h>
-#include <pthread.h>
-#include <stdatomic.h>
 
 enum {
     MAX_DEPTH = 8,
 };
-
-// What pthread_atfork calls. Before glibc 2.28 pthread_atfork itself needs libpthread.
-extern int __register_atfork(void (*)(void), void (*)(void), void (*)(void), void *)
-    __attribute__((weak));
-
-static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
-
-// A child starts with empty books, so it does not matter what state the fork caught them in.
-static void after_fork(void) {
-    mutex = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
-    objects_after_fork();
-    files_after_fork();
-    budget_after_fork();
-    report_after_fork();
-}
-
-static int lock(void) {
-    static atomic_bool fork_handled; // threads that race here register twice, which is harmless
-    int saved_errno = errno;
-    if (!atomic_load(&fork_handled) && __register_atfork)
-        atomic_store(&fork_handled, __register_atfork(NULL, NULL, after_fork, NULL) == 0);
-    pthread_mutex_lock(&mutex);
-    return saved_errno;
-}
-
-static void unlock(const int *saved_errno) {
-    pthread_mutex_unlock(&mutex);
-    errno = *saved_errno;
-}
-
-#define LOCKED __attribute__((cleanup(unlock), unused)) const int locked = lock()
 
 static struct handle sibling(struct handle of, uint32_t id) {
     return (struct handle){of.fd, of.client, id};
@@ -81,30 +48,26 @@ static const uint8_t *uuid_of(struct handle handle) {
     return device->has_uuid ? device->uuid : NULL;
 }
 
-bool books_reserve(struct handle parent, uint64_t bytes, struct reservation *reservation) {
+bool books_reserve(struct handle parent, uint64_t bytes, struct charge **charge) {
     LOCKED;
+    *charge = NULL;
     const uint8_t *found = uuid_of(parent);
-    if (!found) {
-        report("refused %s: the driver did not say which GPU it is for", size_text(bytes).s);
-        return false;
-    }
+    if (!found)
+        return !budget_refuse_unknown("the driver did not say which GPU it is for");
     uint8_t uuid[UUID_SIZE]; // a refund below can destroy the device
     __builtin_memcpy(uuid, found, sizeof uuid);
     int gpu = budget_find_gpu(uuid);
-    if (!budget_reserve(gpu, bytes, &reservation->used)) {
+    enum kind kind = contexts_making_one() ? KIND_CONTEXT : KIND_BUFFER;
+    if (!(*charge = charge_reserve(gpu, kind, bytes))) {
         files_refund_closed(parent.fd, true);
-        if (!budget_reserve(gpu, bytes, &reservation->used)) {
-            budget_refuse(gpu, uuid, bytes);
-            return false;
-        }
+        *charge = charge_reserve(gpu, kind, bytes);
     }
-    reservation->charge = malloc(sizeof *reservation->charge);
-    if (!reservation->charge) {
-        budget_release(gpu, bytes);
-        return false;
-    }
-    *reservation->charge = (struct charge){.bytes = bytes, .gpu = gpu, .holders = 1};
-    return true;
+    return *charge || !budget_refuse(gpu, uuid, kind, bytes);
+}
+
+bool books_refuse_layout(void) {
+    LOCKED;
+    return budget_refuse_unknown("this driver's requests have an unknown layout");
 }
 
 // If the handle cannot be recorded its free will not be recognised, and the charge stays until the
@@ -122,12 +85,9 @@ static void adopt(struct charge *charge, struct handle parent, uint32_t id) {
         owner->watched = files_watch_client(parent.fd, parent.client);
 }
 
-void books_commit(struct reservation reservation, struct handle parent, uint32_t id,
-                  uint64_t bytes) {
+void books_commit(struct charge *charge, struct handle parent, uint32_t id, uint64_t bytes) {
     LOCKED;
-    struct charge *charge = reservation.charge;
-    budget_commit(charge->gpu, charge->bytes, bytes, reservation.used);
-    charge->bytes = bytes;
+    charge_commit(charge, bytes);
     adopt(charge, parent, id);
 }
 
@@ -143,6 +103,7 @@ void books_drop(struct charge *charge) {
 
 void books_note_client(uint32_t client) {
     LOCKED;
+    budget_note_client();
     files_unwatch_client(client);
     objects_forget(client, client);
 }

@@ -8,15 +8,13 @@
 struct charge;
 struct object;
 
-struct reservation {
-    struct charge *charge;
-    uint64_t used;
-};
+// Returns false if the allocation must be refused. In an audit, one that cannot be counted goes
+// ahead with no charge.
+bool books_reserve(struct handle parent, uint64_t bytes, struct charge **charge);
+void books_commit(struct charge *charge, struct handle parent, uint32_t id, uint64_t bytes);
 
-// Returns false if the allocation must be refused.
-bool books_reserve(struct handle parent, uint64_t bytes, struct reservation *reservation);
-void books_commit(struct reservation reservation, struct handle parent, uint32_t id,
-                  uint64_t bytes);
+// Reports an allocation that cannot be read, and returns whether it must be refused.
+bool books_refuse_layout(void);
 
 // Gives up a reservation's charge, or one from books_hold.
 void books_drop(struct charge *charge);

@@ -15,7 +15,7 @@ static struct {
     const struct limits *limits; // set last: the region is attached
     struct ledger *ledger;
     unsigned gpu_count;
-    bool has_slot;
+    bool has_client, has_slot;
     unsigned slot;
     int claim_error;
     const char *problem; // why `path` could not be attached
@@ -109,34 +109,65 @@ int budget_find_gpu(const uint8_t *uuid) {
     return NO_BUDGET;
 }
 
-bool budget_reserve(int gpu, uint64_t bytes, uint64_t *used) {
+static bool is_audit(void) {
+    return attach() && atomic_load(&self.limits->audit);
+}
+
+enum managed_policy budget_managed_policy(void) {
+    uint64_t policy = attach() ? atomic_load(&self.limits->managed) : MANAGED_CHARGE;
+    return policy == MANAGED_ALLOW || policy == MANAGED_DENY ? policy : MANAGED_CHARGE;
+}
+
+// `pages` may be negative, as two's complement.
+static void note_kind(int gpu, enum kind kind, uint64_t pages) {
+    struct account *account = &self.ledger->gpus[gpu].accounts[self.slot];
+    if (kind != KIND_BUFFER)
+        atomic_fetch_add(kind == KIND_CONTEXT ? &account->context : &account->managed, pages);
+}
+
+static void force(int gpu, uint64_t pages) {
+    uint64_t used = 0;
+    ledger_reserve(ledger_for(gpu), self.slot, pages, UINT64_MAX, &used);
+}
+
+bool budget_reserve(int gpu, enum kind kind, uint64_t bytes, uint64_t *used) {
+    // Larger than any card. Counting such a request would only wear out the counters.
+    const uint64_t absurd = (uint64_t)1 << 48;
     if (gpu == NO_BUDGET || !claim())
         return false;
     uint64_t pages = bytes / REGION_PAGE;
-    bool granted = ledger_reserve(ledger_for(gpu), self.slot, pages, limit_pages(gpu), used);
-    if (!granted) {
+    if (!ledger_reserve(ledger_for(gpu), self.slot, pages, limit_pages(gpu), used)) {
         reclaim(gpu);
-        granted = ledger_reserve(ledger_for(gpu), self.slot, pages, limit_pages(gpu), used);
+        if (!ledger_reserve(ledger_for(gpu), self.slot, pages, limit_pages(gpu), used)) {
+            if (!is_audit() || bytes > absurd)
+                return false;
+            budget_refuse(gpu, self.limits->gpus[gpu].uuid, KIND_BUFFER, bytes);
+            force(gpu, pages);
+        }
     }
+    note_kind(gpu, kind, pages);
     *used *= REGION_PAGE;
-    return granted;
+    return true;
 }
 
-void budget_commit(int gpu, uint64_t reserved, uint64_t actual, uint64_t used) {
-    uint64_t ignored = 0;
-    if (actual < reserved)
-        budget_release(gpu, reserved - actual);
-    else if (actual > reserved)
-        ledger_reserve(ledger_for(gpu), self.slot, (actual - reserved) / REGION_PAGE, UINT64_MAX,
-                       &ignored);
+void budget_commit(int gpu, enum kind kind, uint64_t reserved, uint64_t actual, uint64_t used) {
+    if (actual < reserved) {
+        budget_release(gpu, kind, reserved - actual);
+    } else if (actual > reserved) {
+        force(gpu, (actual - reserved) / REGION_PAGE);
+        note_kind(gpu, kind, (actual - reserved) / REGION_PAGE);
+    }
     ledger_note_peak(ledger_for(gpu), (used + actual) / REGION_PAGE);
 }
 
-void budget_release(int gpu, uint64_t bytes) {
+void budget_release(int gpu, enum kind kind, uint64_t bytes) {
+    note_kind(gpu, kind, -(bytes / REGION_PAGE));
     ledger_release(ledger_for(gpu), self.slot, bytes / REGION_PAGE);
 }
 
 struct budget budget_of(int gpu) {
+    if (is_audit()) // a framework that saw the budget would hold itself to it
+        return (struct budget){UINT64_MAX, UINT64_MAX};
     if (gpu == NO_BUDGET)
         return (struct budget){0};
     reclaim(gpu);
@@ -145,32 +176,52 @@ struct budget budget_of(int gpu) {
     return (struct budget){limit * REGION_PAGE, used < limit ? (limit - used) * REGION_PAGE : 0};
 }
 
-void budget_refuse(int gpu, const uint8_t *uuid, uint64_t bytes) {
-    struct text size = size_text(bytes);
-    struct text name = uuid_text(uuid);
-    if (!self.limits) {
-        report("refused %s on %s: cannot use %s (%s); start the container or command again", size.s,
-               name.s, self.path, self.problem);
-        return;
-    }
-    if (gpu == NO_BUDGET) {
-        report("refused %s on %s: this GPU was not given to the container", size.s, name.s);
-        return;
-    }
-    ledger_note_refusal(ledger_for(gpu), bytes / REGION_PAGE);
-    if (self.has_slot)
-        report("refused %s on %s: %s of the %s memory limit is in use", size.s, name.s,
+static const char *verb(void) {
+    return is_audit() ? "would have refused" : "refused";
+}
+
+bool budget_refuse(int gpu, const uint8_t *uuid, enum kind kind, uint64_t bytes) {
+    char start[128];
+    (void)snprintf(start, sizeof start, "%s %s on %s", verb(), size_text(bytes).s,
+                   uuid_text(uuid).s);
+    if (gpu != NO_BUDGET)
+        ledger_note_refusal(ledger_for(gpu), bytes / REGION_PAGE);
+    if (!self.limits)
+        report("%s: cannot use %s (%s); start the container or command again", start, self.path,
+               self.problem);
+    else if (gpu == NO_BUDGET)
+        report("%s: this GPU was not given to the container", start);
+    else if (kind == KIND_MANAGED && budget_managed_policy() == MANAGED_DENY)
+        report("%s: the operator does not allow managed memory", start);
+    else if (self.has_slot)
+        report("%s: %s of the %s memory limit is in use", start,
                size_text(ledger_used(ledger_for(gpu)) * REGION_PAGE).s,
                size_text(limit_pages(gpu) * REGION_PAGE).s);
     else if (self.claim_error == EUSERS)
-        report("refused %s on %s: %d processes already use a GPU here, the most for one container",
-               size.s, name.s, REGION_SLOTS);
+        report("%s: %d processes already use a GPU here, the most for one container", start,
+               REGION_SLOTS);
     else
-        report("refused %s on %s: cannot lock %s (%s)", size.s, name.s, self.path,
-               strerror(self.claim_error));
+        report("%s: cannot lock %s (%s)", start, self.path, strerror(self.claim_error));
+    return !is_audit();
 }
 
-// The child keeps the parent's slot alive, as it keeps the parent's GPU memory, but never uses it.
+bool budget_refuse_unknown(const char *what) {
+    report("%s an allocation: %s; upgrade gpufence", verb(), what);
+    return !is_audit();
+}
+
+void budget_note_client(void) {
+    self.has_client = true;
+}
+
+// The child will share the control file, and so keep alive even what is allocated later. It must
+// keep the slot alive too, which it can only inherit.
+void budget_before_fork(void) {
+    if (self.has_client && attach())
+        claim();
+}
+
+// The child never uses its parent's slot.
 void budget_after_fork(void) {
-    self.has_slot = false;
+    self.has_slot = self.has_client = false;
 }

@@ -2,11 +2,18 @@
 // Callers hold the books' lock. Amounts are in bytes, and whole pages.
 #pragma once
 
+#include "region.h"
 #include <stdbool.h>
 #include <stdint.h>
 
 enum {
     NO_BUDGET = -1,
+};
+
+enum kind {
+    KIND_BUFFER,
+    KIND_CONTEXT,
+    KIND_MANAGED,
 };
 
 struct budget {
@@ -18,14 +25,23 @@ struct budget {
 int budget_find_gpu(const uint8_t *uuid);
 
 // `*used` gets the container's total on that GPU before this reservation.
-bool budget_reserve(int gpu, uint64_t bytes, uint64_t *used);
+bool budget_reserve(int gpu, enum kind kind, uint64_t bytes, uint64_t *used);
 
 // Replaces a reservation by what the driver really allocated, even if that passes the limit.
-void budget_commit(int gpu, uint64_t reserved, uint64_t actual, uint64_t used);
-void budget_release(int gpu, uint64_t bytes);
+void budget_commit(int gpu, enum kind kind, uint64_t reserved, uint64_t actual, uint64_t used);
+void budget_release(int gpu, enum kind kind, uint64_t bytes);
 
-// Counts a refusal and tells the user its cause.
-void budget_refuse(int gpu, const uint8_t *uuid, uint64_t bytes);
+// Counts a refusal and tells the user its cause. Returns false if the operator only audits, and the
+// allocation is to go ahead.
+bool budget_refuse(int gpu, const uint8_t *uuid, enum kind kind, uint64_t bytes);
+
+// The same for a request that could not be understood.
+bool budget_refuse_unknown(const char *what);
 
 struct budget budget_of(int gpu);
+enum managed_policy budget_managed_policy(void);
+
+// The process has a client of the driver, whose memory a forked child would keep alive.
+void budget_note_client(void);
+void budget_before_fork(void);
 void budget_after_fork(void);

@@ -1,25 +1,23 @@
-// One piece of video memory that this process pays for. Duplicated handles and exported
-// descriptors share it, and it is refunded when the last of them goes.
+// One piece of GPU memory that this process pays for. Duplicated handles and exported descriptors
+// share it, and it is refunded when the last of them goes. Callers hold the books' lock.
 #pragma once
 
 #include "budget.h"
-#include <stdlib.h>
 
 struct charge {
     uint64_t bytes;
+    uint64_t used_before; // the container's total when it was reserved
     int gpu;
+    enum kind kind;
     unsigned holders;
 };
 
-static inline struct charge *charge_hold(struct charge *charge) {
-    if (charge)
-        charge->holders++;
-    return charge;
-}
+// Returns NULL if the bytes do not fit, or cannot be counted.
+struct charge *charge_reserve(int gpu, enum kind kind, uint64_t bytes);
 
-static inline void charge_drop(struct charge *charge) {
-    if (charge && --charge->holders == 0) {
-        budget_release(charge->gpu, charge->bytes);
-        free(charge);
-    }
-}
+// Replaces the reservation by what the driver really allocated.
+void charge_commit(struct charge *charge, uint64_t bytes);
+
+// Both accept NULL.
+struct charge *charge_hold(struct charge *charge);
+void charge_drop(struct charge *charge);

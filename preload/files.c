@@ -4,6 +4,7 @@
 #include "sys.h"
 #include <stdatomic.h>
 #include <stdio.h>
+#include <stdlib.h>
 
 enum {
     CLOSED = -1,
@@ -92,19 +93,26 @@ void files_watch_export(int fd, uint32_t client, unsigned index, struct charge *
     }
 }
 
-struct charge *files_find_export(int fd, unsigned index) {
-    for (const struct watch *watch = watches; watch; watch = watch->next) {
-        if (watch->exported && watch->fd == fd && watch->index == index)
-            return watch->exported;
-    }
-    return NULL;
-}
-
 // A lock shows only to other descriptions of its file.
 static int reopen(int fd) {
     char path[32];
     (void)snprintf(path, sizeof path, "/proc/self/fd/%d", fd);
     return sys_open(path, O_RDONLY);
+}
+
+// The descriptor may have any number by now. Ours is the mark that others see and it does not.
+struct charge *files_find_export(int fd, unsigned index) {
+    for (const struct watch *watch = watches; watch; watch = watch->next) {
+        if (!watch->exported || watch->index != index || !sys_byte_unlocked(fd, watch->mark))
+            continue;
+        int probe = reopen(fd);
+        bool is_ours = probe < 0 ? watch->fd == fd : !sys_byte_unlocked(probe, watch->mark);
+        if (probe >= 0)
+            sys_close(probe);
+        if (is_ours)
+            return watch->exported;
+    }
+    return NULL;
 }
 
 static void refund(int probe, bool all) {

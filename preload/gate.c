@@ -1,6 +1,5 @@
 #include "gate.h"
 
-#include "report.h"
 #include "rm.h"
 #include <errno.h>
 
@@ -55,10 +54,9 @@ static int gate_control(const struct call *call) {
 }
 
 // We cannot tell where such a request keeps its status, so the call itself fails.
-static int refuse_layout(const struct call *call, unsigned number) {
-    report("refused request 0x%x of %zu bytes: this driver's allocations have an unknown layout; "
-           "upgrade gpufence",
-           number, call->size);
+static int refuse_layout(const struct call *call) {
+    if (!books_refuse_layout())
+        return forward(call);
     errno = EINVAL;
     return -1;
 }
@@ -89,10 +87,9 @@ int gate_ioctl(int fd, unsigned long request, void *arg) {
     case RM_ALLOC:
         return call.size == sizeof(struct rm_alloc) || call.size == RM_ALLOC_SHORT_SIZE
                    ? gate_alloc(&call)
-                   : refuse_layout(&call, number);
+                   : refuse_layout(&call);
     case RM_HEAP:
-        return call.size == sizeof(struct rm_heap) ? gate_heap(&call)
-                                                   : refuse_layout(&call, number);
+        return call.size == sizeof(struct rm_heap) ? gate_heap(&call) : refuse_layout(&call);
     default:
         return forward(&call);
     }

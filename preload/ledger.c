@@ -138,6 +138,7 @@ int ledger_claim(struct ledger *ledger, unsigned gpu_count, const char *path) {
         struct gpu_ledger *gpu = &ledger->gpus[g];
         settle(gpu);
         write_off(gpu, (unsigned)slot, atomic_load(&gpu->accounts[slot].granted));
+        gpu->accounts[slot].context = gpu->accounts[slot].managed = 0;
     }
     atomic_store(&ledger->slots[slot].pid, (uint64_t)getpid());
     atomic_fetch_add(&ledger->claims, 1);

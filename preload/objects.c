@@ -1,5 +1,7 @@
 #include "objects.h"
 
+#include <stdlib.h>
+
 enum {
     FIRST_BUCKET_BITS = 6,
 };
@@ -10,8 +12,8 @@ static struct table {
     size_t count;
 } table;
 
-static struct object **bucket(uint32_t client, uint32_t id) {
-    uint64_t hash = ((uint64_t)client << 32 | id) * 0x9e3779b97f4a7c15U;
+static struct object **bucket(uint64_t client, uint32_t id) {
+    uint64_t hash = (client * 0xff51afd7ed558ccdU + id) * 0x9e3779b97f4a7c15U;
     return &table.buckets[hash >> (64 - table.bits)];
 }
 
@@ -61,7 +63,7 @@ static void hide(struct object *object) {
         hide(child);
 }
 
-struct object *objects_find(uint32_t client, uint32_t id) {
+struct object *objects_find(uint64_t client, uint32_t id) {
     struct object *o = table.buckets ? *bucket(client, id) : NULL;
     while (o && (o->client != client || o->id != id))
         o = o->next_in_bucket;
@@ -82,7 +84,7 @@ bool objects_attach(struct object *object, struct object *parent) {
     return true;
 }
 
-struct object *objects_add(struct object *parent, uint32_t client, uint32_t id) {
+struct object *objects_add(struct object *parent, uint64_t client, uint32_t id) {
     struct object *object = malloc(sizeof *object);
     if (!object)
         return NULL;
@@ -112,7 +114,7 @@ void objects_destroy(struct object *object) {
     free(object);
 }
 
-void objects_forget(uint32_t client, uint32_t id) {
+void objects_forget(uint64_t client, uint32_t id) {
     struct object *object = objects_find(client, id);
     if (object) {
         objects_detach(object);

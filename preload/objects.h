@@ -6,22 +6,24 @@
 #include "region.h"
 
 struct object {
-    uint32_t client, id;
+    uint64_t client; // wider than a handle, to leave contexts.c keys of its own
+    uint32_t id;
     struct object *parent, *first_child, *previous, *next;
     struct object *next_in_bucket;
 
     struct charge *charge; // memory: what it holds
     bool watched;          // client: files.c follows its control file
+    uint64_t context_id;   // context: cuCtxGetId's
     bool is_device;
     bool has_instance, has_uuid;
     uint32_t instance;
     uint8_t uuid[UUID_SIZE];
 };
 
-struct object *objects_find(uint32_t client, uint32_t id);
+struct object *objects_find(uint64_t client, uint32_t id);
 
 // Returns NULL when out of memory. A client has no parent.
-struct object *objects_add(struct object *parent, uint32_t client, uint32_t id);
+struct object *objects_add(struct object *parent, uint64_t client, uint32_t id);
 
 // Takes an object and its subtree out of sight, to be destroyed or attached again.
 void objects_detach(struct object *object);
@@ -31,5 +33,5 @@ bool objects_attach(struct object *object, struct object *parent);
 void objects_destroy(struct object *object);
 
 // Detaches and destroys the object, if there is one.
-void objects_forget(uint32_t client, uint32_t id);
+void objects_forget(uint64_t client, uint32_t id);
 void objects_after_fork(void);

@@ -19,6 +19,12 @@ enum {
     UUID_SIZE = 16,
 };
 
+enum managed_policy {
+    MANAGED_CHARGE,
+    MANAGED_ALLOW,
+    MANAGED_DENY,
+};
+
 typedef _Atomic uint64_t word;
 
 struct region_header {
@@ -35,7 +41,9 @@ struct gpu_limits {
 
 struct limits {
     struct region_header header;
-    word reserved[6];
+    word audit;   // not 0: count and report, but refuse and rewrite nothing
+    word managed; // an enum managed_policy
+    word reserved[4];
     struct gpu_limits gpus[REGION_GPUS];
     word reserved_tail[248];
 };
@@ -44,7 +52,8 @@ struct limits {
 struct account {
     word granted;
     word released;
-    word reserved[2];
+    word context; // of what it holds, these parts are not plain buffers
+    word managed;
 };
 
 struct gpu_ledger {

@@ -129,12 +129,15 @@ static bool replay(void) {
     for (now = 0; now < line_count; now++) {
         const char *value = strchr(lines[now], ' ');
         CHECK(value);
-        uint64_t number = strtoull(value, NULL, 10);
+        char *rest = NULL;
+        uint64_t number = strtoull(value, &rest, 10);
         if (parse(lines[now], &current)) {
             if (!replay_request())
                 return false;
         } else if (!strncmp(lines[now], "gpu ", 4)) {
             from_hex(value + 1, limits->gpus[0].uuid, UUID_SIZE + 1);
+        } else if (!strncmp(lines[now], "dup ", 4)) {
+            CHECK(dup2(file_for((int)number), file_for((int)strtol(rest, NULL, 10))) >= 0);
         } else if (!strncmp(lines[now], "close ", 6)) {
             close(file_for((int)number));
             files[number] = 0;

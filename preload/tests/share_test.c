@@ -40,6 +40,9 @@ TEST(exported_memory_is_charged_while_it_can_be_reached) {
     release(CLIENT, DEVICE);
     CHECK_EQUAL(charged(0), 7 * MIB);
 
+    int received = dup(two.fd); // as when it comes back over a socket
+    CHECK_EQUAL(close(two.fd), 0);
+    two.fd = received;
     struct rm_import_objects second = {two.fd, DEVICE, {8}, .count = 1, 6};
     struct rm_import_object third = {.fd = one.fd, .parent = DEVICE, .handle = 9};
     CHECK_EQUAL(control(CLIENT, RM_IMPORT_OBJECTS, &second, sizeof second), RM_OK);

@@ -1,0 +1,10 @@
+// Follows CUDA contexts. Their own memory passes the gate, which charges and refunds it exactly
+// whatever happens here; this only names it. Managed memory does not pass the gate, so it is
+// charged here, and ends with its context.
+#pragma once
+
+#include <stdbool.h>
+
+// Whether the calling thread is inside a call that makes a context.
+bool contexts_making_one(void);
+void contexts_after_fork(void);
