@@ -13,6 +13,7 @@ import (
 	"github.com/gpufence/gpufence/internal/config"
 	"github.com/gpufence/gpufence/internal/fence"
 	"github.com/gpufence/gpufence/internal/gpu"
+	"github.com/gpufence/gpufence/internal/region"
 	"github.com/gpufence/gpufence/internal/request"
 )
 
@@ -25,6 +26,8 @@ func runCommand() *cli.Command {
 			"The exit status is the command's; 125 to 127 mean that it did not start.",
 		Flags: []cli.Flag{
 			&cli.StringFlag{Name: "memory", OnlyOnce: true, Usage: "the limit on each GPU, contexts included: a `SIZE` such as 4Gi, 512Mi, 25% or none"},
+			&cli.StringFlag{Name: "managed-memory", Value: string(region.ManagedCharge), Usage: "the `POLICY` for cuMemAllocManaged: charge, allow or deny"},
+			&cli.BoolFlag{Name: "audit", Usage: "say what would be refused, and refuse nothing"},
 			&cli.StringFlag{Name: "library", TakesFile: true, Usage: "the `PATH` of libgpufence.so (default: beside gpufence, or in lib/gpufence)"},
 			&cli.StringFlag{Name: "state-dir", TakesFile: true, Sources: cli.EnvVars("GPUFENCE_STATE_DIR"), Usage: "the `DIR` for the limit's files, best on a tmpfs (default: per user)"},
 		},
@@ -47,9 +50,10 @@ func run(ctx context.Context, cmd *cli.Command) error {
 	signals := child.CatchSignals()
 	var env []string
 	if !req.IsEmpty() {
-		settings := config.Default()
-		settings.Library = cmd.String("library")
-		settings.StateDir = cmp.Or(cmd.String("state-dir"), settings.StateDir)
+		settings, err := settingsFrom(cmd)
+		if err != nil {
+			return err
+		}
 		fencer, err := fence.New(settings, listGPUs)
 		if err != nil {
 			return err
@@ -63,10 +67,27 @@ func run(ctx context.Context, cmd *cli.Command) error {
 				fmt.Fprintln(os.Stderr, "gpufence: clean up:", err)
 			}
 		}()
+		for _, reason := range fenced.LeftOut {
+			fmt.Fprintln(os.Stderr, "gpufence: no budget on", reason)
+		}
 		env = fenced.Edits.Env
 	}
 	status, err := signals.Run(argv, env)
 	return exit{status, err}
+}
+
+func settingsFrom(cmd *cli.Command) (config.Config, error) {
+	settings := config.Default()
+	settings.Library = cmd.String("library")
+	settings.StateDir = cmp.Or(cmd.String("state-dir"), settings.StateDir)
+	if cmd.Bool("audit") {
+		settings.Mode = config.Audit
+	}
+	managed := request.Source{Key: "--managed-memory", Value: cmd.String("managed-memory")}
+	if err := settings.Set("managedMemory", managed.Value); err != nil {
+		return settings, managed.Wrap(err)
+	}
+	return settings, nil
 }
 
 // listGPUs closes NVML again, so that we hold no device open while the command runs.

@@ -21,6 +21,23 @@ nvmlLibrary: ""
 #   env   put it first in LD_PRELOAD, which env -i, su and sudo drop
 injection: file
 
+# enforce, or audit: count and report, but refuse nothing, kill nothing and show the real card. This
+# and managedMemory are fixed for a container when it is created.
+mode: enforce
+
+# cuMemAllocManaged: charge it in full to the current GPU, allow it uncharged, or deny it.
+managedMemory: charge
+
+# What the sweep does when NVML shows a container over its limit twice running: report, or kill its
+# largest GPU processes until it fits.
+overLimit: report
+
+# How often the sweep compares NVML with the ledgers.
+sweepInterval: 5s
+
+# Where the host's cgroups are mounted.
+cgroupRoot: /sys/fs/cgroup
+
 # The runtime's NRI socket, and this plugin's place among the others (0 to 99). Plugins that give
 # containers their GPUs must come earlier. A launched plugin ignores both.
 nriSocket: /var/run/nri/nri.sock

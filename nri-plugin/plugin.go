@@ -3,6 +3,7 @@ package main
 import (
 	"context"
 	"fmt"
+	"sync"
 	"time"
 
 	"github.com/containerd/nri/pkg/api"
@@ -13,6 +14,7 @@ import (
 	"github.com/gpufence/gpufence/internal/fence"
 	"github.com/gpufence/gpufence/internal/gpu"
 	"github.com/gpufence/gpufence/internal/size"
+	"github.com/gpufence/gpufence/internal/warden"
 )
 
 // admitTimeout is well inside NRI's two seconds, after which the container would start unfenced.
@@ -20,9 +22,17 @@ const admitTimeout = time.Second
 
 // plugin translates NRI's events into calls of the core.
 type plugin struct {
-	launched bool // by the runtime, which then supplies the configuration
-	fencer   *fence.Fencer
-	broken   error // why a launched plugin has no fencer
+	lifetime context.Context
+	runtime  string // the same for one runtime across restarts, and different for another
+	launched bool   // by the runtime, which then supplies the configuration
+
+	audit  bool
+	fencer *fence.Fencer
+	warden *warden.Warden
+	broken error // why a launched plugin has neither
+
+	// creating keeps a late answer on a lost connection from overtaking the next Synchronize.
+	creating sync.RWMutex
 }
 
 // The stub finds handlers by their signatures, and would skip a wrong one in silence.
@@ -39,8 +49,14 @@ func (p *plugin) configure(settings config.Config) (err error) {
 	if err := configureLogging(settings); err != nil {
 		return err
 	}
-	p.fencer, err = fence.New(settings, gpu.NewNode(settings.NVMLLibrary).Devices)
-	return err
+	node := gpu.NewNode(settings.NVMLLibrary)
+	if p.fencer, err = fence.New(settings, node.Devices); err != nil {
+		return err
+	}
+	p.audit = settings.Mode == config.Audit
+	p.warden = warden.New(settings, p.fencer, node, logrus.StandardLogger())
+	go p.warden.Run(p.lifetime)
+	return nil
 }
 
 // Configure never fails: the runtime would go on without us and fence nobody. With a bad
@@ -60,32 +76,63 @@ func (p *plugin) Configure(_ context.Context, content, runtime, version string) 
 	return 0, nil
 }
 
-// Synchronize is the runtime's last step before it sends us containers.
-func (p *plugin) Synchronize(_ context.Context, _ []*api.PodSandbox, containers []*api.Container) ([]*api.ContainerUpdate, error) {
-	logrus.WithField("containers", len(containers)).Info("connected to the runtime")
+// Synchronize gets every container that has not exited. The runtime creates none meanwhile.
+func (p *plugin) Synchronize(_ context.Context, pods []*api.PodSandbox, containers []*api.Container) ([]*api.ContainerUpdate, error) {
+	if p.broken != nil {
+		return nil, nil
+	}
+	p.creating.Lock()
+	defer p.creating.Unlock()
+	podByID := map[string]*api.PodSandbox{}
+	for _, pod := range pods {
+		podByID[pod.GetId()] = pod
+	}
+	var living []warden.Container
+	for _, container := range containers {
+		workload, err := translate(p.runtime, podByID[container.GetPodSandboxId()], container)
+		state, fenced := container.GetState(), isFenced(container)
+		if state != api.ContainerState_CONTAINER_STOPPED && (fenced || err != nil || workload.WantsFence()) {
+			living = append(living, warden.Container{Container: workload, Fenced: fenced, Running: state == api.ContainerState_CONTAINER_RUNNING})
+		}
+	}
+	if err := p.warden.Adopt(adapter, p.runtime, living); err != nil {
+		logrus.WithError(err).Error("cannot look for orphans")
+	}
+	logrus.WithField("adopted", len(living)).Info("connected to the runtime")
 	return nil, nil
 }
 
 func (p *plugin) CreateContainer(ctx context.Context, pod *api.PodSandbox, container *api.Container) (*api.ContainerAdjustment, []*api.ContainerUpdate, error) {
-	log := logFor(pod, container)
-	admission, err := p.admit(ctx, pod, container)
-	if err != nil {
+	p.creating.RLock()
+	defer p.creating.RUnlock()
+	start, log := time.Now(), logFor(pod, container)
+	workload, err := translate(p.runtime, pod, container)
+	var admission *fence.Admission
+	if err == nil {
+		admission, err = p.admit(ctx, workload)
+	}
+	switch {
+	case err != nil && p.audit:
+		log.WithError(err).Warn("would have refused")
+		return nil, nil, nil
+	case err != nil:
 		log.WithError(err).Warn("refused")
 		return nil, nil, fmt.Errorf("gpufence: %w", err)
-	}
-	if admission == nil {
+	case admission == nil:
 		return nil, nil, nil
 	}
+	p.warden.Track(warden.Container{Container: workload, Fenced: true})
 	for _, limit := range admission.Limits {
 		log.WithFields(logrus.Fields{"gpu": limit.GPU.String(), "limit": size.Format(limit.Memory)}).Info("fenced")
 	}
-	return adjustment(admission.Edits), nil, nil
+	adjust := adjustment(admission.Edits)
+	log.WithField("took", time.Since(start)).Debug("answered")
+	return adjust, nil, nil
 }
 
-func (p *plugin) admit(ctx context.Context, pod *api.PodSandbox, container *api.Container) (*fence.Admission, error) {
-	workload, err := translate(pod, container)
-	if err != nil || workload.Request.IsEmpty() {
-		return nil, err
+func (p *plugin) admit(ctx context.Context, workload fence.Container) (*fence.Admission, error) {
+	if !workload.WantsFence() {
+		return nil, nil
 	}
 	if p.broken != nil {
 		return nil, workload.Request.Source.Wrap(fmt.Errorf("%w; fix it and restart the runtime", p.broken))
@@ -99,35 +146,21 @@ func (p *plugin) StartContainer(_ context.Context, pod *api.PodSandbox, containe
 	if isFenced(container) && lacksGlibc(container.GetPid()) {
 		logFor(pod, container).Warn("the image has no glibc loader, so the library may not load; NVIDIA's driver needs one too")
 	}
+	if p.broken == nil {
+		p.warden.Started(container.GetId())
+	}
 	return nil
 }
 
-func (p *plugin) StopContainer(_ context.Context, pod *api.PodSandbox, container *api.Container) ([]*api.ContainerUpdate, error) {
-	p.release(pod, container)
-	return nil, nil
+func (p *plugin) StopContainer(ctx context.Context, pod *api.PodSandbox, container *api.Container) ([]*api.ContainerUpdate, error) {
+	return nil, p.RemoveContainer(ctx, pod, container)
 }
 
-func (p *plugin) RemoveContainer(_ context.Context, pod *api.PodSandbox, container *api.Container) error {
-	p.release(pod, container)
+func (p *plugin) RemoveContainer(_ context.Context, _ *api.PodSandbox, container *api.Container) error {
+	if p.broken == nil {
+		p.warden.Stopped(container.GetId())
+	}
 	return nil
-}
-
-// release reports no error to the runtime, where it would only keep the container from going away.
-func (p *plugin) release(pod *api.PodSandbox, container *api.Container) {
-	if p.fencer == nil {
-		return
-	}
-	log := logFor(pod, container)
-	usage, _ := p.fencer.Store.Region(container.GetId()).Usage() // most containers have none
-	if err := p.fencer.Release(container.GetId()); err != nil {
-		log.WithError(err).Error("cannot release")
-		return
-	}
-	for _, used := range usage.GPUs {
-		log.WithFields(logrus.Fields{
-			"gpu": used.GPU.String(), "peak": size.Format(used.Peak), "refusals": used.Refusals, "processes": usage.Claims,
-		}).Info("released")
-	}
 }
 
 func logFor(pod *api.PodSandbox, container *api.Container) *logrus.Entry {

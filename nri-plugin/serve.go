@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"strings"
 	"time"
 
 	"github.com/containerd/nri/pkg/api"
@@ -21,7 +22,7 @@ var errDisconnected = errors.New("the runtime closed the connection")
 
 // serveStandalone stays connected to the runtime's socket until ctx ends.
 func serveStandalone(ctx context.Context, settings config.Config) error {
-	p := &plugin{}
+	p := &plugin{lifetime: ctx, runtime: settings.NRISocket}
 	if err := p.configure(settings); err != nil {
 		return err
 	}
@@ -31,7 +32,7 @@ func serveStandalone(ctx context.Context, settings config.Config) error {
 		if ctx.Err() != nil {
 			return nil
 		}
-		if cause := fmt.Sprint(err); cause != reported {
+		if cause := fmt.Sprint(err); cause != reported || errors.Is(err, errDisconnected) {
 			reported = cause
 			logrus.WithError(err).WithField("socket", settings.NRISocket).
 				Warn("not connected to the runtime; retrying. Check that it runs and has NRI enabled")
@@ -46,7 +47,10 @@ func serveStandalone(ctx context.Context, settings config.Config) error {
 
 // serveLaunched serves the one connection of a plugin that the runtime started itself.
 func serveLaunched(ctx context.Context) error {
-	if err := serve(ctx, &plugin{launched: true}); ctx.Err() == nil {
+	// There is no socket's path to know the runtime by, so its command line stands in.
+	parent, _ := os.ReadFile(fmt.Sprintf("/proc/%d/cmdline", os.Getppid()))
+	p := &plugin{lifetime: ctx, runtime: "launched by " + strings.TrimSpace(strings.ReplaceAll(string(parent), "\x00", " ")), launched: true}
+	if err := serve(ctx, p); ctx.Err() == nil {
 		return err
 	}
 	return nil

@@ -19,13 +19,14 @@ func displayName(pod *api.PodSandbox, container *api.Container) string {
 	return pod.GetNamespace() + "/" + pod.GetName() + "/" + container.GetName()
 }
 
-func translate(pod *api.PodSandbox, container *api.Container) (fence.Container, error) {
+// translate returns the container even with an error, which is in its annotations.
+func translate(runtime string, pod *api.PodSandbox, container *api.Container) (fence.Container, error) {
 	req, err := request.Annotations{Name: container.GetName(), Container: container.GetAnnotations(), Pod: pod.GetAnnotations()}.Request()
-	if err != nil {
-		return fence.Container{}, err
-	}
 	workload := fence.Container{
-		Owner:   region.Owner{ID: container.GetId(), Name: displayName(pod, container), Adapter: adapter},
+		Owner: region.Owner{
+			ID: container.GetId(), Name: displayName(pod, container),
+			Adapter: adapter, Runtime: runtime, Cgroup: container.GetLinux().GetCgroupsPath(),
+		},
 		Request: req,
 		Env:     container.GetEnv(),
 	}
@@ -35,7 +36,7 @@ func translate(pod *api.PodSandbox, container *api.Container) (fence.Container, 
 	for _, mount := range container.GetMounts() {
 		workload.Mounts = append(workload.Mounts, specs.Mount{Destination: mount.GetDestination()})
 	}
-	return workload, nil
+	return workload, err
 }
 
 func adjustment(edits inject.Edits) *api.ContainerAdjustment {

@@ -53,7 +53,7 @@ func run(only, peer string, peerEnv []string, scale float64) error {
 	}
 	defer r.Close()
 	r.Env = []string{card.Only()}
-	fence, err := r.Store().Create(region.Owner{ID: "bench"}, []region.Limit{{GPU: card.UUID, Memory: limit}})
+	fence, err := r.Store().Create(region.Owner{ID: "bench"}, []region.Limit{{GPU: card.UUID, Memory: limit}}, region.Policy{})
 	if err != nil {
 		return err
 	}

@@ -121,12 +121,11 @@ func hostMemory(s *session) (string, error) {
 }
 
 func unlistedGPU(s *session) (string, error) {
-	fence, err := s.Store().Create(region.Owner{ID: "elsewhere"}, []region.Limit{{Memory: size.GiB}})
+	fence, err := s.Store().Create(region.Owner{ID: "elsewhere"}, []region.Limit{{Memory: size.GiB}}, region.Policy{})
 	if err != nil {
 		return "", err
 	}
-	s.Env = append(s.Env, region.Env+"="+fence.Dir, "LD_PRELOAD="+s.Path("bin/libgpufence.so"))
-	p, err := s.Spawn(s.Command(s.Probe()))
+	p, err := s.join(fence)
 	if err != nil {
 		return "", err
 	}
@@ -136,7 +135,7 @@ func unlistedGPU(s *session) (string, error) {
 	}
 	v1, _ := p.NVMLMemory(s.card.UUID)
 	s.expect(status == probe.OutOfMemory && v1.Total == 0, "a GPU with no budget gave status %d and a size of %s", status, mib(v1.Total))
-	return fmt.Sprintf("status %d", status), p.Err()
+	return fmt.Sprintf("status %d", status), nil
 }
 
 func quarters(s *session) (string, error) {

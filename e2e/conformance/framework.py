@@ -67,7 +67,9 @@ def fill(framework: Framework, held: list[Any]) -> int:
 def compute(framework: Framework, held: list[Any]) -> str:
     del held[len(held) // 2 :]
     matrix = framework.ones((SIDE, SIDE))
-    right = float((matrix @ matrix).max()) == SIDE and all(float(t.min()) == 1 for t in held)
+    # Every kernel runs the first time too: loading one later would need memory that is all taken.
+    pieces = [*held, framework.ones((PIECE // 4,))]
+    right = float((matrix @ matrix).max()) == SIDE and all(float(t.min()) == 1 for t in pieces)
     return "right" if right else "wrong"
 
 

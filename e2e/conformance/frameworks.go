@@ -25,6 +25,7 @@ func frameworkChecks() []check {
 		{"jax", true, framework("jax")},
 		{"jax-on-demand", true, framework("jax", "XLA_PYTHON_CLIENT_ALLOCATOR=platform")},
 		{"cupy", true, framework("cupy")},
+		{"import-torch", true, importTorch},
 		{"torch-containerd", true, torchInContainer},
 	}
 }
@@ -63,6 +64,23 @@ func (s *session) exercise(p *probe.Probe, fence region.Region) string {
 	s.expect(p.Ask("compute") == "right", "a wrong result after the out-of-memory error")
 	s.compare("after computing on", fence, 0, p.PID)
 	return figures + "  tensors " + mib(got)
+}
+
+func importTorch(s *session) (string, error) {
+	if err := s.needPackage("torch"); err != nil {
+		return "", err
+	}
+	hits := map[string]bool{}
+	for _, code := range []string{"import torch", "import torch; torch.cuda.init()"} {
+		hit, err := s.ReachesCuInit(s.Fenced(frameworkLimit), s.python, "-c", code)
+		if err != nil {
+			return "", err
+		}
+		hits[code] = hit
+	}
+	s.expect(!hits["import torch"], "importing torch reached cuInit")
+	s.expect(hits["import torch; torch.cuda.init()"], "the breakpoint missed a call that does reach cuInit")
+	return fmt.Sprint("reaches cuInit: ", hits), nil
 }
 
 func torchInContainer(s *session) (string, error) {

@@ -46,14 +46,14 @@ func run(only, traces, python string) error {
 	}
 	fmt.Printf("Running on %s. Figures are MiB.\n", card.Describe())
 	passed, failed, skipped := 0, 0, 0
-	for _, c := range slices.Concat(routeChecks(), cardChecks(), frameworkChecks()) {
+	for _, c := range slices.Concat(routeChecks(), cardChecks(), lifetimeChecks(), frameworkChecks()) {
 		if !pattern.MatchString(c.name) {
 			continue
 		}
 		figures, err := runCheck(c, &session{card: card, name: c.name, traces: traces, python: python})
 		verdict := "ok"
 		switch {
-		case errors.Is(err, errSkip) || errors.Is(err, probe.ErrMissing):
+		case errors.Is(err, errSkip) || errors.Is(err, probe.ErrMissing) || errors.Is(err, rig.ErrNoDebugger):
 			verdict, figures = "skip", strings.TrimPrefix(err.Error(), errSkip.Error()+": ")
 			skipped++
 		case err != nil:

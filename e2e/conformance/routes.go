@@ -104,9 +104,10 @@ var routes = []route{
 	}},
 	{name: "vmm-reimported", steps: 80, step: func(t *taker, _ int) {
 		if fd := t.exportAndRelease(); t.status == 0 {
-			t.Map(t.Must("cuMemImportFromShareableHandle", out, fd, probe.ShareByFD), piece)
+			twin := t.Try("dup", fd).Status()
 			t.Must("close", fd)
-			t.unlisted += piece
+			t.Map(t.Must("cuMemImportFromShareableHandle", out, twin, probe.ShareByFD), piece)
+			t.Must("close", twin)
 		}
 	}},
 	{name: "array", steps: 80, step: func(t *taker, _ int) {
@@ -208,8 +209,7 @@ func (r route) check(s *session) (string, error) {
 		r.step(t, n)
 	}
 	figures := s.summary(fence, endWatch, t.unlisted, p.PID)
-	refusals := s.ledger(fence).Refusals
-	s.expect(t.status == probe.OutOfMemory && refusals > 0 || t.status == 0 && r.unbounded,
-		"ended with status %d after %d refusals, not with out-of-memory", t.status, refusals)
+	// A library that has seen the budget may give this error without asking the kernel.
+	s.expect(t.status == probe.OutOfMemory || t.status == 0 && r.unbounded, "ended with status %d, not with out-of-memory", t.status)
 	return figures, nil
 }

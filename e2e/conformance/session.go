@@ -63,6 +63,15 @@ func (s *session) spawn(memory string, argv ...string) (*rig.Process, region.Reg
 	return p, fence, err
 }
 
+// join starts another probe in an existing fence.
+func (s *session) join(fence region.Region) (*rig.Process, error) {
+	p, err := s.Spawn(s.Inside(fence, s.Probe()))
+	if err == nil {
+		s.processes = append(s.processes, p)
+	}
+	return p, err
+}
+
 // watch samples NVML until the function it returns is called, which gives the most that was seen.
 func (s *session) watch(pid int) func() uint64 {
 	var (

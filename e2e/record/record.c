@@ -94,6 +94,15 @@ static int is_control_file(int fd) {
     return is;
 }
 
+int dup(int fd) {
+    int twin = (int)syscall(SYS_dup, fd);
+    if (twin >= 0 && is_control_file(fd)) {
+        char line[32];
+        write_line(line, (size_t)snprintf(line, sizeof line, "dup %d %d\n", fd, twin));
+    }
+    return twin;
+}
+
 int close(int fd) {
     if (is_control_file(fd)) {
         char line[32];

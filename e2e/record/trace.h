@@ -1,6 +1,7 @@
 // A trace is what one process and the real driver said to each other, a line for each event:
 //
 //   ioctl FD NUMBER SIZE BODY PARAMS BODY PARAMS   a request, then its answer
+//   dup FD NEW
 //   close FD
 //   gpu UUID                                       the card, added by the conformance program
 //   used BYTES                                     NVML's figure for the process, likewise

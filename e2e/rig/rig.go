@@ -107,6 +107,13 @@ func (r *Rig) Fenced(memory string, argv ...string) []string {
 	return append([]string{r.Path("bin/gpufence"), "run", "--memory", memory, "--"}, argv...)
 }
 
+// Inside prepares a command that joins an existing region.
+func (r *Rig) Inside(fence region.Region, argv ...string) *exec.Cmd {
+	cmd := r.Command(argv...)
+	cmd.Env = append(cmd.Env, "LD_PRELOAD="+r.Path("bin/libgpufence.so"), region.Env+"="+fence.Dir)
+	return cmd
+}
+
 // Probe is the path of the probe.
 func (r *Rig) Probe() string { return r.Path("build/probe") }
 

@@ -147,7 +147,7 @@ func (c control) export() uint32 {
 		if o == nil || o.memory == nil || c.exports[c.OtherFile][first+i] != nil {
 			return statusBadArgument
 		}
-		o.memory.holders++
+		o.memory.holders = append(o.memory.holders, nil)
 		c.exports[c.OtherFile][first+i] = o.memory
 	}
 	return statusOK
@@ -181,13 +181,16 @@ func (c control) inventory() uint32 {
 	return statusOK
 }
 
-// processes is NVML's list. Memory counts for the process that allocated it, while it keeps the handle.
+// processes is NVML's list. It has those with a context, and memory counts for its owner alone.
 func (c control) processes() uint32 {
 	c.reap()
 	used := map[int]uint64{}
 	for _, owner := range c.clients {
+		if !owner.hasContext(c.object.card) {
+			continue
+		}
 		for _, o := range owner.objects {
-			if o.allocated && o.card == c.object.card {
+			if o.memory != nil && o.memory.holders[0] == o && o.card == c.object.card {
 				used[owner.pid] += o.memory.bytes
 			}
 		}

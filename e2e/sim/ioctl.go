@@ -37,9 +37,11 @@ func (d *driver) ioctl(r request) bool {
 		{0x34, 28}:  {24, d.dupRequest},
 		{0x4a, 184}: {20, d.heapRequest},
 	}[layout{int(r.Number), len(r.body)}]
-	if !known {
+	if !known || !isOpen(d.control, r.File) { // the caller was killed on its way here
 		return false
 	}
+	d.serving = r.File
+	defer func() { d.serving = 0 }()
 	c := d.clients[r.body.u32(0)]
 	switch {
 	case r.Number == 0x2b && (r.body.u32(12) == classClient || r.body.u32(12) <= 1):

@@ -3,6 +3,7 @@ package sim
 import (
 	"cmp"
 	"os"
+	"slices"
 
 	"github.com/gpufence/gpufence/internal/size"
 )
@@ -41,11 +42,12 @@ func (c *card) heap() uint64 { return c.Memory - Reserved }
 type memory struct {
 	card    *card
 	bytes   uint64
-	holders int
+	holders []*object // oldest first, and the oldest owns it; nil stands for an export
 }
 
-func (m *memory) drop() {
-	if m.holders--; m.holders == 0 {
+func (m *memory) drop(holder *object) {
+	at := slices.Index(m.holders, holder)
+	if m.holders = slices.Delete(m.holders, at, at+1); len(m.holders) == 0 {
 		m.card.used -= m.bytes
 	}
 }
@@ -56,7 +58,6 @@ type object struct {
 	children      map[*object]bool
 	card          *card
 	memory        *memory
-	allocated     bool // the memory came with this handle
 }
 
 type client struct {
@@ -72,6 +73,7 @@ type driver struct {
 	clients    map[uint32]*client
 	exports    map[uint64]map[uint32]*memory // by file and index
 	lastHandle uint32
+	serving    uint64 // the file of the request in progress, which a real system call would keep open
 }
 
 func newDriver(machine Machine, control *os.File) *driver {
@@ -103,8 +105,7 @@ func (d *driver) add(c *client, parent *object, handle, class uint32) *object {
 
 func (o *object) hold(m *memory) {
 	if o.memory = m; m != nil {
-		o.allocated = m.holders == 0
-		m.holders++
+		m.holders = append(m.holders, o)
 	}
 }
 
@@ -113,7 +114,7 @@ func (d *driver) free(c *client, o *object) {
 		d.free(c, child)
 	}
 	if o.memory != nil {
-		o.memory.drop()
+		o.memory.drop(o)
 	}
 	delete(c.objects, o.handle)
 	if o.parent != nil {
@@ -127,14 +128,14 @@ func (d *driver) free(c *client, o *object) {
 // until an answer could depend on it.
 func (d *driver) reap() {
 	for handle, c := range d.clients {
-		if !isOpen(d.control, c.file) {
+		if c.file != d.serving && !isOpen(d.control, c.file) {
 			d.free(c, c.objects[handle])
 		}
 	}
 	for file, exported := range d.exports {
 		if !isOpen(d.control, file) {
 			for _, m := range exported {
-				m.drop()
+				m.drop(nil)
 			}
 			delete(d.exports, file)
 		}

@@ -109,7 +109,7 @@ func TestTheLimitHoldsInAContainer(t *testing.T) {
 
 func TestTwoUIDsShareTheLedgerAndNoneCanChangeTheLimits(t *testing.T) {
 	w := newWorld(t)
-	roomier, err := w.Store().Create(region.Owner{ID: "roomier"}, []region.Limit{{GPU: sim.UUID(0), Memory: 8 * gib}})
+	roomier, err := w.Store().Create(region.Owner{ID: "roomier"}, []region.Limit{{GPU: sim.UUID(0), Memory: 8 * gib}}, region.Policy{})
 	w.ok(err)
 	workload := limited("2Gi")
 	workload.Mounts, workload.Env = []string{roomier.Dir + ":/mine"}, []string{region.Env + "=/mine"}

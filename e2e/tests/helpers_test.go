@@ -158,13 +158,6 @@ func (w *world) fenced(memory string, before ...string) (*rig.Process, region.Re
 	return p, fence
 }
 
-// inside prepares a command that joins an existing region.
-func (w *world) inside(fence region.Region, argv ...string) *exec.Cmd {
-	cmd := w.Command(argv...)
-	cmd.Env = append(cmd.Env, "LD_PRELOAD="+w.Path("bin/libgpufence.so"), region.Env+"="+fence.Dir)
-	return cmd
-}
-
 func (w *world) usage(fence region.Region) region.Usage {
 	w.Helper()
 	usage, err := fence.Usage()

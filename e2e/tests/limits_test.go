@@ -9,6 +9,7 @@ import (
 
 	"github.com/gpufence/gpufence/e2e/probe"
 	"github.com/gpufence/gpufence/e2e/sim"
+	"github.com/gpufence/gpufence/internal/region"
 )
 
 func TestConformanceOnTheSimulator(t *testing.T) {
@@ -22,7 +23,8 @@ func TestConformanceFailsWithoutTheGate(t *testing.T) {
 	w.output("mkdir", w.File("bin"), w.File("build"))
 	w.copy("bin/gpufence", "bin/gpufence")
 	w.copy("build/probe", "build/probe")
-	w.copy("build/librecord.so", "bin/libgpufence.so")
+	w.output("gcc", "-D_GNU_SOURCE", "-shared", "-fPIC", "-o", w.File("bin/libgpufence.so"), "testdata/wrapper.c",
+		w.write("pose.c", `const char name[] = "`+region.Env+`";`))
 	cmd := w.Command(w.Path("build/conformance"), "-run", "^plain$")
 	cmd.Dir = w.Dir
 	output, status := w.run(cmd)
@@ -61,7 +63,7 @@ func TestAContextThatDoesNotFitLeavesNoCharge(t *testing.T) {
 func TestProcessesShareOneLimit(t *testing.T) {
 	w := newWorld(t)
 	first, fence := w.fenced("2Gi")
-	second := w.spawn(w.inside(fence, w.Probe()))
+	second := w.spawn(w.Inside(fence, w.Probe()))
 	first.Use(0)
 	second.Use(0)
 	held := first.Must("cuMemAlloc_v2", out, 1000*mib)
@@ -81,7 +83,7 @@ func TestOfManyThatAskAtOnceExactlyOneSucceeds(t *testing.T) {
 		wg      sync.WaitGroup
 	)
 	for range 32 {
-		p := w.spawn(w.inside(fence, w.Probe()))
+		p := w.spawn(w.Inside(fence, w.Probe()))
 		p.Must("cuInit", 0)
 		probes, calls = append(probes, p.Probe), append(calls, p.Fn("cuMemCreate", out, 600*mib, probe.Pinned(probe.OnDevice, 0), 0))
 	}

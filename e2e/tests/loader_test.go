@@ -38,7 +38,10 @@ func (w *world) checkLinking(path string) {
 		}
 	}
 	slices.Sort(exported)
-	equal(w, "exports", strings.Join(exported, " "), "__asan_default_options close ioctl")
+	equal(w, "exports", strings.Join(exported, " "), "__asan_default_options close cuCtxCreate cuCtxCreate_v2 cuCtxCreate_v3 cuCtxCreate_v4 "+
+		"cuCtxDestroy cuCtxDestroy_v2 cuDevicePrimaryCtxRelease cuDevicePrimaryCtxRelease_v2 cuDevicePrimaryCtxReset cuDevicePrimaryCtxReset_v2 "+
+		"cuDevicePrimaryCtxRetain cuGetProcAddress cuGetProcAddress_v2 cuMemAllocManaged cuMemFreeAsync cuMemFreeAsync_ptsz cuMemFree_v2 "+
+		"dlclose dlsym dlvsym ioctl")
 }
 
 func TestWhatTheLibraryExportsAndNeeds(t *testing.T) {

@@ -83,6 +83,29 @@ func TestAProcessLeftRunningStaysFenced(t *testing.T) {
 	w.nothingLeft()
 }
 
+func TestABackgroundJobThatStartsLateIsFenced(t *testing.T) {
+	w := newWorld(t)
+	listener, err := probe.Listen(w.Dir)
+	w.ok(err)
+	w.output("mkfifo", w.File("go"))
+	w.output(w.Fenced("1Gi", "sh", "-c", `(read -r _ < "$0"; exec "$@") >/dev/null 2>&1 &`, w.File("go"), w.Probe(), listener.Path)...)
+	w.output(w.Fenced("1Gi", "true")...)
+	w.write("go", "\n")
+	p, err := listener.Next()
+	w.ok(err)
+	w.holds(w.watch(p), gib)
+}
+
+func TestRunLeavesOutGPUsThatItCannotFence(t *testing.T) {
+	w := newWorld(t, sim.GPU{Mode: sim.MIG}, sim.GPU{Memory: 2 * gib}, sim.GPU{})
+	p, _ := w.fenced("4Gi")
+	p.Use(2)
+	equal(w, "what it gets", p.Fill(2*mib), 4*gib-contextSize)
+	equal(w, "a context on the small one", p.Try("cuDevicePrimaryCtxRetain", out, 1).Status(), probe.OutOfMemory)
+	p.Finish()
+	w.contains(p.Job.Log.String(), "GPU 0 (NVIDIA Simulated GPU): MIG", "GPU 1 (NVIDIA Simulated GPU): the limit is larger")
+}
+
 func TestRunNeedsNoRootAndTakesAnyPath(t *testing.T) {
 	w := newWorld(t)
 	const odd = "a b:$c"
@@ -113,7 +136,7 @@ func TestRunRefusesBadInput(t *testing.T) {
 		"see gpufence run --help":                              {"--memroy", "1Gi"},
 		`"/nowhere.so": no such file`:                          {"--memory", "1Gi", "--library", "/nowhere.so"},
 		"not a complete ELF file":                              {"--memory", "1Gi", "--library", w.write("cut.so", string(library[:9000]))},
-		"not the gpufence library":                             {"--memory", "1Gi", "--library", w.Probe()},
+		"not the gpufence library":                             {"--memory", "1Gi", "--library", w.Path("build/librecord.so")},
 		"no space, colon or $":                                 {"--memory", "1Gi", "--state-dir", w.File("a b")},
 		"fences do not nest":                                   {"--memory", "1Gi", "--", gpufence, "run", "--memory", "1Gi"},
 	} {

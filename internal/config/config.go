@@ -12,6 +12,7 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/containerd/nri/pkg/api"
 	"github.com/sirupsen/logrus"
@@ -26,41 +27,84 @@ const DefaultPath = "/etc/gpufence/config.yaml"
 
 // Config is the operator's settings. configs/gpufence.yaml describes each.
 type Config struct {
-	StateDir    string
-	Library     string
-	LibraryDir  string
-	NVMLLibrary string
-	Injection   request.Injection
-	NRISocket   string
-	NRIIndex    string
-	LogLevel    logrus.Level
-	LogFormat   string
-	LogFile     string
+	StateDir      string
+	Library       string
+	LibraryDir    string
+	NVMLLibrary   string
+	Injection     request.Injection
+	Mode          Mode
+	ManagedMemory region.Managed
+	OverLimit     Action
+	SweepInterval time.Duration
+	CgroupRoot    string
+	NRISocket     string
+	NRIIndex      string
+	LogLevel      logrus.Level
+	LogFormat     string
+	LogFile       string
 }
+
+// Mode says whether limits are enforced.
+type Mode string
+
+// Action is what the sweep does about a container that is over its limit.
+type Action string
+
+// The modes and actions.
+const (
+	Enforce Mode = "enforce"
+	Audit   Mode = "audit"
+
+	Report Action = "report"
+	Kill   Action = "kill"
+)
+
+// Policy returns the settings that the library needs.
+func (c *Config) Policy() region.Policy {
+	return region.Policy{Audit: c.Mode == Audit, Managed: c.ManagedMemory}
+}
+
+// Set checks and stores one setting, as if it were in the file.
+func (c *Config) Set(key, value string) error { return c.setters()[key](value) }
 
 // Default returns the settings of an empty file.
 func Default() Config {
 	return Config{
-		StateDir:   region.DefaultStateDir(),
-		LibraryDir: "/var/lib/gpufence",
-		Injection:  request.InjectFile,
-		NRISocket:  api.DefaultSocketPath,
-		NRIIndex:   "90", // after plugins that add devices
-		LogLevel:   logrus.InfoLevel,
-		LogFormat:  "text",
+		StateDir:      region.DefaultStateDir(),
+		LibraryDir:    "/var/lib/gpufence",
+		Injection:     request.InjectFile,
+		Mode:          Enforce,
+		ManagedMemory: region.ManagedCharge,
+		OverLimit:     Report,
+		SweepInterval: 5 * time.Second,
+		CgroupRoot:    "/sys/fs/cgroup",
+		NRISocket:     api.DefaultSocketPath,
+		NRIIndex:      "90", // after plugins that add devices
+		LogLevel:      logrus.InfoLevel,
+		LogFormat:     "text",
 	}
 }
 
 // setters maps each key to the function that checks and stores its value.
 func (c *Config) setters() map[string]func(string) error {
 	return map[string]func(string) error{
-		"stateDir":    absolutePath(&c.StateDir),
-		"library":     absolutePath(&c.Library),
-		"libraryDir":  absolutePath(&c.LibraryDir),
-		"nvmlLibrary": absolutePath(&c.NVMLLibrary),
-		"nriSocket":   absolutePath(&c.NRISocket),
-		"logFile":     absolutePath(&c.LogFile),
-		"logFormat":   oneOf(&c.LogFormat, "text", "json"),
+		"stateDir":      absolutePath(&c.StateDir),
+		"library":       absolutePath(&c.Library),
+		"libraryDir":    absolutePath(&c.LibraryDir),
+		"nvmlLibrary":   absolutePath(&c.NVMLLibrary),
+		"nriSocket":     absolutePath(&c.NRISocket),
+		"logFile":       absolutePath(&c.LogFile),
+		"logFormat":     oneOf(&c.LogFormat, "text", "json"),
+		"cgroupRoot":    absolutePath(&c.CgroupRoot),
+		"mode":          oneOf(&c.Mode, Enforce, Audit),
+		"managedMemory": oneOf(&c.ManagedMemory, region.ManagedCharge, region.ManagedAllow, region.ManagedDeny),
+		"overLimit":     oneOf(&c.OverLimit, Report, Kill),
+		"sweepInterval": func(value string) (err error) {
+			if c.SweepInterval, err = time.ParseDuration(strings.TrimSpace(value)); err != nil || c.SweepInterval < 10*time.Millisecond {
+				return errors.New("write a duration of 10ms or more, such as 5s")
+			}
+			return nil
+		},
 		"injection": func(value string) (err error) {
 			c.Injection, err = request.ParseInjection(value)
 			return err

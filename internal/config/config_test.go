@@ -58,6 +58,8 @@ var mistakes = map[string]string{
 	"logLevel: loud":                       "write debug, info",
 	"logFormat: xml":                       "text json",
 	"injection: yes":                       "write file",
+	"sweepInterval: 5":                     "such as 5s",
+	"overLimit: stop":                      "report kill",
 	"nriIndex: 100":                        "0 to 99",
 	"logLevel: info\nlogLevel: debug":      `line 2: key "logLevel" already set`,
 	"logLevel: info\n\tstateDir: /a":       "line 2",

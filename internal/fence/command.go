@@ -1,12 +1,14 @@
 package fence
 
 import (
+	"bytes"
 	"context"
 	"crypto/rand"
 	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"time"
 
@@ -21,6 +23,7 @@ import (
 
 const (
 	commandAdapter = "run"
+	notInPreload   = " :$" // the loader splits at the first two and expands the last
 	// settleTime covers the moment between making a command's region and locking it.
 	settleTime = time.Minute
 )
@@ -28,8 +31,9 @@ const (
 // Command is a fence around a command that runs outside any container.
 type Command struct {
 	Admission
-	store region.Store
-	lock  *os.File // held for as long as this process is there to clean up
+	LeftOut []error // why some GPUs have no budget
+	store   region.Store
+	lock    *os.File // held for as long as this process is there to clean up
 }
 
 // AdmitCommand fences a command on every GPU of the machine. env is the command's environment.
@@ -48,10 +52,18 @@ func (f *Fencer) admitCommand(ctx context.Context, name string, req request.Requ
 	}
 	// The ID is a secret: anyone who knows it can reach the ledger, as the command must after setuid.
 	owner := region.Owner{ID: "run-" + strings.ToLower(rand.Text()), Name: name, Adapter: commandAdapter, Source: req.Source}
-	if dir := f.Store.Region(owner.ID).Dir; strings.ContainsAny(dir, " :$") {
+	if strings.ContainsAny(f.Store.Region(owner.ID).Dir, notInPreload) {
 		return nil, fmt.Errorf("LD_PRELOAD cannot hold a path under %q; choose a state directory with no space, colon or $", f.config.StateDir)
 	}
-	limits, lib, err := f.prepare(ctx, req, placement.Everything)
+	devices, err := f.gpus(ctx, placement.Everything)
+	if err != nil {
+		return nil, err
+	}
+	limits, leftOut, err := placement.LimitsWherePossible(req.Memory, devices)
+	if err != nil {
+		return nil, err
+	}
+	lib, err := library.Load(f.config.Library)
 	if err != nil {
 		return nil, err
 	}
@@ -60,51 +72,59 @@ func (f *Fencer) admitCommand(ctx context.Context, name string, req request.Requ
 	}
 	f.collectCommands()
 
-	made, err := f.Store.Create(owner, limits)
+	made, err := f.Store.Create(owner, limits, f.config.Policy())
 	if err != nil {
 		return nil, err
 	}
-	// Through a link, the library itself may be at any path.
-	fence := inject.Fence{Region: made, Limits: limits, Library: made.Path(library.Name)}
+	// The library's own path outlasts the region, so a straggler is refused and not unfenced. The
+	// link is for a path that LD_PRELOAD cannot hold.
+	link := made.Path(library.Name)
+	fence := inject.Fence{Region: made, Limits: limits, Library: lib.Path}
+	if strings.ContainsAny(lib.Path, notInPreload) {
+		fence.Library = link
+	}
 	lock, err := lockRegion(made)
 	if err == nil {
-		err = errors.Join(os.Symlink(lib.Path, fence.Library), os.Chmod(made.Dir, 0o711))
+		err = errors.Join(os.Symlink(lib.Path, link), os.Chmod(made.Dir, 0o711))
 	}
 	if err != nil {
 		_ = lock.Close()
 		return nil, errors.Join(err, f.Store.Remove(made))
 	}
-	return &Command{Admission{made, limits, fence.Command(env)}, f.Store, lock}, nil
+	return &Command{Admission{made, limits, fence.Command(env)}, leftOut, f.Store, lock}, nil
 }
 
-// Release removes the command's region. If a process that the command left running still uses the
-// GPU, the region stays for a later AdmitCommand to collect.
+// Release removes the command's region. If the command left a process running, the
+// region stays for a later AdmitCommand to collect.
 func (c *Command) Release() error {
 	defer c.lock.Close()
 	return removeIfIdle(c.store, c.Region)
 }
 
 func removeIfIdle(store region.Store, r region.Region) error {
-	if usage, err := r.Usage(); err == nil && usage.Processes > 0 {
+	if usage, err := r.Usage(); err == nil && usage.Processes > 0 || isNamedByAProcess(r) {
 		return nil
 	}
 	return store.Remove(r)
 }
 
+// isNamedByAProcess finds background jobs that have yet to use the GPU.
+func isNamedByAProcess(r region.Region) bool {
+	setting := []byte(region.Env + "=" + r.Dir + "\x00")
+	paths, _ := filepath.Glob("/proc/[0-9]*/environ") // the pattern is valid
+	return slices.ContainsFunc(paths, func(path string) bool {
+		environ, _ := os.ReadFile(path) // other users' processes are none of ours
+		return bytes.Contains(environ, setting)
+	})
+}
+
 func lockRegion(r region.Region) (*os.File, error) {
-	dir, err := os.Open(r.Dir)
-	if err != nil {
-		return nil, err
-	}
-	if err := unix.Flock(int(dir.Fd()), unix.LOCK_EX|unix.LOCK_NB); err != nil {
-		_ = dir.Close()
-		return nil, fmt.Errorf("lock %q: %w", r.Dir, err)
-	}
-	return dir, nil
+	return region.LockDir(r.Dir, unix.LOCK_EX|unix.LOCK_NB)
 }
 
 // collectCommands removes what killed runs left. A failure here is no reason to refuse this one.
 func (f *Fencer) collectCommands() {
+	_ = f.Store.RemoveScratch()
 	regions, _ := f.Store.List()
 	for _, r := range regions {
 		if owner, err := r.Owner(); err != nil || owner.Adapter != commandAdapter || isSettling(r) {

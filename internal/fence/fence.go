@@ -43,6 +43,13 @@ type Container struct {
 	Env     []string
 }
 
+func (c Container) access() placement.Access { return placement.AccessOf(c.Devices, c.Mounts, c.Env) }
+
+// WantsFence reports whether Admit would fence or refuse the container, and not leave it untouched.
+func (c Container) WantsFence() bool {
+	return !c.Request.IsEmpty() && (c.Request.Source.Aimed || !c.access().IsEmpty())
+}
+
 // Admission is a fence that is ready to be applied.
 type Admission struct {
 	Region region.Region
@@ -55,18 +62,17 @@ var errNoGPU = errors.New("the container has no GPU to limit; give it one, such 
 // Admit makes a container's region and returns the edits that fence it. It returns nil for a
 // container that is to stay untouched. After an error nothing is left behind.
 func (f *Fencer) Admit(ctx context.Context, c Container) (*Admission, error) {
-	access := placement.AccessOf(c.Devices, c.Mounts, c.Env)
-	if c.Request.IsEmpty() || access.IsEmpty() && !c.Request.Source.Aimed {
+	if !c.WantsFence() {
 		return nil, nil
 	}
-	admission, err := f.admit(ctx, c, access)
+	admission, err := f.admit(ctx, c)
 	if err != nil {
 		return nil, c.Request.Source.Wrap(err)
 	}
 	return admission, nil
 }
 
-func (f *Fencer) admit(ctx context.Context, c Container, access placement.Access) (*Admission, error) {
+func (f *Fencer) admit(ctx context.Context, c Container) (*Admission, error) {
 	how := c.Request.Injection
 	if how == "" {
 		how = f.config.Injection
@@ -74,7 +80,11 @@ func (f *Fencer) admit(ctx context.Context, c Container, access placement.Access
 	if err := inject.CheckMounts(c.Mounts, how); err != nil {
 		return nil, err
 	}
-	limits, lib, err := f.prepare(ctx, c.Request, access)
+	limits, err := f.Limits(ctx, c)
+	if err != nil {
+		return nil, err
+	}
+	lib, err := library.Load(f.config.Library)
 	if err != nil {
 		return nil, err
 	}
@@ -86,23 +96,22 @@ func (f *Fencer) admit(ctx context.Context, c Container, access placement.Access
 		return nil, err
 	}
 	c.Owner.Source = c.Request.Source
-	if fence.Region, err = f.Store.Create(c.Owner, limits); err != nil {
+	if fence.Region, err = f.Store.Create(c.Owner, limits, f.config.Policy()); err != nil {
 		return nil, err
 	}
 	return &Admission{Region: fence.Region, Limits: limits, Edits: fence.Container(how, c.Env)}, nil
 }
 
-// prepare does the checks that every workload needs, and changes nothing.
-func (f *Fencer) prepare(ctx context.Context, req request.Request, access placement.Access) ([]region.Limit, library.Library, error) {
-	limits, err := f.limits(ctx, req, access)
+// Limits works out a container's limits, and changes nothing.
+func (f *Fencer) Limits(ctx context.Context, c Container) ([]region.Limit, error) {
+	devices, err := f.gpus(ctx, c.access())
 	if err != nil {
-		return nil, library.Library{}, err
+		return nil, err
 	}
-	lib, err := library.Load(f.config.Library)
-	return limits, lib, err
+	return placement.Limits(c.Request.Memory, devices)
 }
 
-func (f *Fencer) limits(ctx context.Context, req request.Request, access placement.Access) ([]region.Limit, error) {
+func (f *Fencer) gpus(ctx context.Context, access placement.Access) ([]gpu.Device, error) {
 	if access.IsEmpty() {
 		return nil, errNoGPU
 	}
@@ -110,16 +119,14 @@ func (f *Fencer) limits(ctx context.Context, req request.Request, access placeme
 	if err != nil {
 		return nil, err
 	}
-	if devices, err = access.Select(devices); err != nil {
-		return nil, err
+	if devices, err = access.Select(devices); err == nil && len(devices) == 0 {
+		err = errors.New("NVML lists no GPU that this could apply to; check nvidia-smi -L, or remove the limit")
 	}
-	if len(devices) == 0 {
-		return nil, errors.New("NVML lists no GPU that this could apply to; check nvidia-smi -L, or remove the limit")
-	}
-	return placement.Limits(req.Memory, devices)
+	return devices, err
 }
 
-// Release removes a workload's region, if it has one.
-func (f *Fencer) Release(id string) error {
-	return f.Store.Remove(f.Store.Region(id))
+// Release removes a container's region, and returns the record that is kept of it. It returns nil if
+// there was no region.
+func (f *Fencer) Release(id string) (*region.Exit, error) {
+	return f.Store.Retire(f.Store.Region(id))
 }

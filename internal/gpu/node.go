@@ -55,6 +55,34 @@ func (n *Node) Devices(ctx context.Context) ([]Device, error) {
 	return n.devices, n.err
 }
 
+// open returns the driver, once there is one. Its calls can hang, like any of NVML's.
+func (n *Node) open(ctx context.Context) (*Driver, error) {
+	if _, err := n.Devices(ctx); err != nil {
+		return nil, err
+	}
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	return n.driver, nil
+}
+
+// Use reads what is on a GPU now.
+func (n *Node) Use(ctx context.Context, gpu UUID) (Use, error) {
+	driver, err := n.open(ctx)
+	if err != nil {
+		return Use{}, err
+	}
+	return driver.Use(gpu)
+}
+
+// LimitCgroup has the driver itself hold a cgroup to a limit, if it can.
+func (n *Node) LimitCgroup(ctx context.Context, gpu UUID, dir string, bytes uint64) error {
+	driver, err := n.open(ctx)
+	if err != nil {
+		return err
+	}
+	return driver.LimitCgroup(gpu, dir, bytes)
+}
+
 func (n *Node) refresh() {
 	if n.reading != nil {
 		return

@@ -14,7 +14,8 @@ const defaultLibrary = "libnvidia-ml.so.1"
 
 // Driver is an open NVML.
 type Driver struct {
-	lib nvml.Interface
+	Version string
+	lib     nvml.Interface
 }
 
 // Open loads NVML, from the loader's search path if library is empty, and checks that gpufence
@@ -32,7 +33,7 @@ func Open(library string) (*Driver, error) {
 	default:
 		return nil, fmt.Errorf("start NVML: %w; check that nvidia-smi works on this machine", ret)
 	}
-	driver := &Driver{lib}
+	driver := &Driver{lib: lib}
 	if err := driver.checkVersion(); err != nil {
 		driver.Close()
 		return nil, err
@@ -45,6 +46,7 @@ func (d *Driver) checkVersion() error {
 	if ret != nvml.SUCCESS {
 		return fmt.Errorf("read the driver's version: %w", ret)
 	}
+	d.Version = version
 	return checkDriver(version)
 }
 

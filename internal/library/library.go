@@ -13,6 +13,8 @@ import (
 	"slices"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/gpufence/gpufence/internal/region"
 )
 
 // Name is the library's file name.
@@ -76,7 +78,8 @@ func check(content []byte) error {
 		return fmt.Errorf("built for %s, not for this machine", file.Machine)
 	}
 	symbols, _ := file.DynamicSymbols() // having none is reported below
-	if !slices.ContainsFunc(symbols, func(s elf.Symbol) bool { return s.Name == "ioctl" && s.Section != elf.SHN_UNDEF }) {
+	gates := slices.ContainsFunc(symbols, func(s elf.Symbol) bool { return s.Name == "ioctl" && s.Section != elf.SHN_UNDEF })
+	if !gates || !bytes.Contains(content, []byte(region.Env)) {
 		return errors.New("not the gpufence library")
 	}
 	return nil

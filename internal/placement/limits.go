@@ -1,6 +1,7 @@
 package placement
 
 import (
+	"errors"
 	"fmt"
 
 	"github.com/gpufence/gpufence/internal/gpu"
@@ -25,6 +26,21 @@ func Limits(memory size.Size, devices []gpu.Device) ([]region.Limit, error) {
 	return limits, nil
 }
 
+// LimitsWherePossible is Limits for a workload that did not choose its GPUs. Those that cannot take
+// the limit are left out, with the reason, unless that leaves none.
+func LimitsWherePossible(memory size.Size, devices []gpu.Device) (limits []region.Limit, leftOut []error, err error) {
+	for i := range devices {
+		one, err := Limits(memory, devices[i:i+1])
+		if limits = append(limits, one...); err != nil {
+			leftOut = append(leftOut, err)
+		}
+	}
+	if len(limits) == 0 && len(leftOut) > 0 {
+		return nil, nil, leftOut[0]
+	}
+	return limits, leftOut, nil
+}
+
 func limitOn(memory size.Size, device gpu.Device) (uint64, error) {
 	if device.Problem != nil {
 		return 0, device.Problem
@@ -32,6 +48,9 @@ func limitOn(memory size.Size, device gpu.Device) (uint64, error) {
 	if memory.Share == 0 {
 		if memory.Bytes > device.Total {
 			return 0, fmt.Errorf("the limit is larger than the card; write %s or less, or 100%%", size.Format(device.Usable))
+		}
+		if memory.Bytes < size.MiB {
+			return 0, errors.New("the limit is too small for any allocation; write a size such as 4Gi")
 		}
 		return memory.Bytes, nil
 	}

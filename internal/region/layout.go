@@ -40,16 +40,19 @@ type gpuLimits struct {
 }
 
 type limits struct {
-	Header regionHeader
-	_      [6]uint64
-	GPUs   [maxGPUs]gpuLimits
-	_      [248]uint64
+	Header  regionHeader
+	Audit   uint64
+	Managed uint64
+	_       [4]uint64
+	GPUs    [maxGPUs]gpuLimits
+	_       [248]uint64
 }
 
 type account struct {
 	Granted  uint64
 	Released uint64
-	_        [2]uint64
+	Context  uint64
+	Managed  uint64
 }
 
 type gpuLedger struct {
@@ -85,6 +88,9 @@ const (
 	accountsOffset = int64(unsafe.Offsetof(gpuLedger{}.Accounts))
 	accountSize    = int64(unsafe.Sizeof(account{}))
 )
+
+// managedPolicies is in the order of enum managed_policy.
+var managedPolicies = []Managed{ManagedCharge, ManagedAllow, ManagedDeny}
 
 func newHeader(magic string, gpus int) regionHeader {
 	return regionHeader{Magic: [8]byte([]byte(magic)), Version: formatVersion, GPUCount: uint32(gpus)}

@@ -23,6 +23,9 @@ func TestGoAndCAgree(t *testing.T) {
 	for name, value := range map[string]string{"REGION_DIR": MountDir, "REGION_ENV": Env, "LIMITS_MAGIC": limitsMagic, "LEDGER_MAGIC": ledgerMagic} {
 		checks = append(checks, fmt.Sprintf("!__builtin_strcmp(%s, %q)", name, value))
 	}
+	for i, policy := range managedPolicies {
+		checks = append(checks, fmt.Sprintf("MANAGED_%s == %d", strings.ToUpper(string(policy)), i))
+	}
 	for _, value := range []any{regionHeader{}, gpuLimits{}, limits{}, account{}, gpuLedger{}, slot{}, ledger{}} {
 		goType := reflect.TypeOf(value)
 		cType := "struct " + snakeCase(goType.Name())

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 
 	"golang.org/x/sys/unix"
 
@@ -26,11 +27,29 @@ type Limit struct {
 	Memory uint64 // bytes
 }
 
+// Policy is how the library treats a container. The zero Policy enforces, and charges managed memory.
+type Policy struct {
+	Audit   bool // count and report, refuse nothing
+	Managed Managed
+}
+
+// Managed is what becomes of managed memory, which does not pass the gate.
+type Managed string
+
+// The policies for managed memory.
+const (
+	ManagedCharge Managed = "charge"
+	ManagedAllow  Managed = "allow"
+	ManagedDeny   Managed = "deny"
+)
+
 // Owner says whose a region is. The container cannot see it.
 type Owner struct {
 	ID      string         `json:"id"`
 	Name    string         `json:"name"` // for people: namespace/pod/container, or a command
 	Adapter string         `json:"adapter"`
+	Runtime string         `json:"runtime,omitempty"` // tells apart runtimes that share an adapter
+	Cgroup  string         `json:"cgroup,omitempty"`  // as in the OCI spec
 	Source  request.Source `json:"source"`
 }
 
@@ -52,6 +71,24 @@ func (r Region) Owner() (Owner, error) {
 
 // Limits reads the region's limits.
 func (r Region) Limits() ([]Limit, error) {
+	stored, err := r.readLimits()
+	if err != nil {
+		return nil, err
+	}
+	list := make([]Limit, stored.Header.GPUCount)
+	for i := range list {
+		list[i] = Limit{GPU: stored.GPUs[i].UUID, Memory: stored.GPUs[i].Memory}
+	}
+	return list, nil
+}
+
+// IsAudited reports whether the region was made to refuse nothing.
+func (r Region) IsAudited() bool {
+	stored, err := r.readLimits()
+	return err == nil && stored.Audit != 0
+}
+
+func (r Region) readLimits() (*limits, error) {
 	path := r.Path(LimitsFile)
 	file, err := open(path, os.O_RDONLY)
 	if err != nil {
@@ -66,11 +103,7 @@ func (r Region) Limits() ([]Limit, error) {
 	if count > maxGPUs || stored.Header != newHeader(limitsMagic, count) {
 		return nil, fmt.Errorf("read %q: not a limits file of format version %d", path, formatVersion)
 	}
-	list := make([]Limit, count)
-	for i := range list {
-		list[i] = Limit{GPU: stored.GPUs[i].UUID, Memory: stored.GPUs[i].Memory}
-	}
-	return list, nil
+	return &stored, nil
 }
 
 // open never waits: a container that holds a lease on its file would block a plain open.
@@ -78,11 +111,15 @@ func open(path string, flag int) (*os.File, error) {
 	return os.OpenFile(path, flag|unix.O_NONBLOCK|unix.O_NOFOLLOW, 0)
 }
 
-func (r Region) write(owner Owner, list []Limit) error {
+func (r Region) write(owner Owner, list []Limit, policy Policy) error {
 	if len(list) > maxGPUs {
 		return fmt.Errorf("%d GPUs are more than the %d that one container can have", len(list), maxGPUs)
 	}
 	stored := limits{Header: newHeader(limitsMagic, len(list))}
+	stored.Managed = uint64(max(0, slices.Index(managedPolicies, policy.Managed)))
+	if policy.Audit {
+		stored.Audit = 1
+	}
 	for i, limit := range list {
 		stored.GPUs[i] = gpuLimits{UUID: limit.GPU, Memory: limit.Memory}
 	}

@@ -28,7 +28,7 @@ func must[T any](value T, err error) T {
 func newRegion(t *testing.T) (Store, Region) {
 	t.Helper()
 	store := must(NewStore(filepath.Join(t.TempDir(), "state")))
-	return store, must(store.Create(Owner{ID: "a"}, twoGPUs))
+	return store, must(store.Create(Owner{ID: "a"}, twoGPUs, Policy{}))
 }
 
 func poke(r Region, offset int64, words ...uint64) {
@@ -73,13 +73,13 @@ func TestCreateAndRemoveCanBeRepeated(t *testing.T) {
 	var wg sync.WaitGroup
 	for range 8 {
 		wg.Go(func() {
-			if again, err := store.Create(Owner{ID: "a"}, twoGPUs); again != r || err != nil {
+			if again, err := store.Create(Owner{ID: "a"}, twoGPUs, Policy{}); again != r || err != nil {
 				t.Errorf("got %v, %v", again, err)
 			}
 		})
 	}
 	wg.Wait()
-	if _, err := store.Create(Owner{ID: "a"}, twoGPUs[:1]); err == nil || must(r.Usage()).Claims != 7 {
+	if _, err := store.Create(Owner{ID: "a"}, twoGPUs[:1], Policy{}); err == nil || must(r.Usage()).Claims != 7 {
 		t.Errorf("the region was replaced; error %v", err)
 	}
 	for range 2 {
@@ -103,7 +103,7 @@ func TestModesIgnoreTheUmask(t *testing.T) {
 func TestAStateDirectoryThatOthersCanChangeIsRefused(t *testing.T) {
 	dir := t.TempDir()
 	must(0, os.Chmod(dir, 0o777))
-	if _, err := must(NewStore(dir)).Create(Owner{ID: "a"}, twoGPUs); err == nil || !strings.Contains(err.Error(), "writable by other users") {
+	if _, err := must(NewStore(dir)).Create(Owner{ID: "a"}, twoGPUs, Policy{}); err == nil || !strings.Contains(err.Error(), "writable by other users") {
 		t.Errorf("got %v", err)
 	}
 }
@@ -114,7 +114,7 @@ func FuzzIDsStayInTheStore(f *testing.F) {
 	}
 	f.Fuzz(func(t *testing.T, id string) {
 		store := must(NewStore(filepath.Join(t.TempDir(), "state")))
-		r := must(store.Create(Owner{ID: id}, twoGPUs))
+		r := must(store.Create(Owner{ID: id}, twoGPUs, Policy{}))
 		if filepath.Dir(r.Dir) != store.dir || !slices.Equal(must(store.List()), []Region{r}) || r == store.Region(id+"x") {
 			t.Errorf("%q is at %q", id, r.Dir)
 		}

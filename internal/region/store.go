@@ -11,6 +11,8 @@ import (
 	"slices"
 	"strings"
 	"syscall"
+
+	"golang.org/x/sys/unix"
 )
 
 const scratchPrefix = ".scratch-"
@@ -50,9 +52,9 @@ func (s Store) Region(id string) Region {
 
 // Create makes a region, whole or not at all. Called again with the same limits, it leaves the
 // region and its ledger as they are.
-func (s Store) Create(owner Owner, limits []Limit) (Region, error) {
+func (s Store) Create(owner Owner, limits []Limit, policy Policy) (Region, error) {
 	region := s.Region(owner.ID)
-	err := s.create(region, owner, limits)
+	err := s.create(region, owner, limits, policy)
 	if errors.Is(err, fs.ErrExist) {
 		var found []Limit
 		if found, err = region.Limits(); err == nil && !slices.Equal(found, limits) {
@@ -65,18 +67,23 @@ func (s Store) Create(owner Owner, limits []Limit) (Region, error) {
 	return region, nil
 }
 
-func (s Store) create(region Region, owner Owner, limits []Limit) error {
+func (s Store) create(region Region, owner Owner, limits []Limit, policy Policy) error {
 	for _, dir := range []string{filepath.Dir(s.dir), s.dir} {
 		if err := makePrivate(dir); err != nil {
 			return err
 		}
 	}
+	lock, err := LockDir(s.dir, unix.LOCK_SH)
+	if err != nil {
+		return err
+	}
+	defer lock.Close()
 	scratch, err := os.MkdirTemp(s.dir, scratchPrefix)
 	if err != nil {
 		return err
 	}
 	defer func() { _ = os.RemoveAll(scratch) }() // gone already, unless we failed
-	if err := (Region{scratch}).write(owner, limits); err != nil {
+	if err := (Region{scratch}).write(owner, limits, policy); err != nil {
 		return err
 	}
 	return os.Rename(scratch, region.Dir)
@@ -124,6 +131,38 @@ func (s Store) Remove(region Region) error {
 		return err
 	}
 	return os.RemoveAll(doomed)
+}
+
+// RemoveScratch deletes what processes left that were killed while making or removing a region. It
+// does nothing while a region is being made.
+func (s Store) RemoveScratch() error {
+	lock, err := LockDir(s.dir, unix.LOCK_EX|unix.LOCK_NB)
+	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, unix.EWOULDBLOCK) {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	defer lock.Close()
+	names, err := lock.Readdirnames(0)
+	for _, name := range names {
+		if strings.HasPrefix(name, scratchPrefix) {
+			err = errors.Join(err, os.RemoveAll(filepath.Join(s.dir, name)))
+		}
+	}
+	return err
+}
+
+// LockDir takes a flock on a directory, until the file is closed.
+func LockDir(path string, how int) (*os.File, error) {
+	dir, err := os.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	if err := unix.Flock(int(dir.Fd()), how); err != nil {
+		_ = dir.Close()
+		return nil, fmt.Errorf("lock %q: %w", path, err)
+	}
+	return dir, nil
 }
 
 // List returns every region.

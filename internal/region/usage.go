@@ -22,6 +22,8 @@ type Usage struct {
 type GPUUsage struct {
 	Limit
 	Used        uint64 // by living processes
+	Context     uint64 // the part of Used that came with contexts
+	Managed     uint64 // the part of Used that is managed memory
 	Stale       uint64 // by dead ones, and not yet reclaimed
 	Peak        uint64
 	Reclaimed   uint64
@@ -36,6 +38,11 @@ func (r Region) Usage() (Usage, error) {
 	if err != nil {
 		return Usage{}, err
 	}
+	return r.UsageOf(list)
+}
+
+// UsageOf is Usage for a caller that has read the limits already.
+func (r Region) UsageOf(list []Limit) (Usage, error) {
 	file, err := open(r.Path(LedgerFile), os.O_RDONLY)
 	if err != nil {
 		return Usage{}, err
@@ -46,6 +53,24 @@ func (r Region) Usage() (Usage, error) {
 		return Usage{}, fmt.Errorf("read %q: %w", file.Name(), err)
 	}
 	return usage, nil
+}
+
+// IsGrown reports whether the container has made its ledger take more of the host's memory than it may.
+func (r Region) IsGrown() bool {
+	const slack = 2 << 20 // a tmpfs may use huge pages
+	var stat unix.Stat_t
+	return unix.Lstat(r.Path(LedgerFile), &stat) == nil && (stat.Size > ledgerSize || stat.Blocks*512 > ledgerSize+slack)
+}
+
+// CutBack returns a grown ledger to its fixed size. It waits for any write that the container has in
+// progress, so call it where that holds nobody up.
+func (r Region) CutBack() error {
+	file, err := open(r.Path(LedgerFile), os.O_WRONLY)
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	return file.Truncate(ledgerSize)
 }
 
 // isLocked reports whether a slot's process is alive; if in doubt, it is.
@@ -97,6 +122,9 @@ func (g *gpuLedger) sum(limit Limit, alive []bool) GPUUsage {
 		pages := account.Granted - min(account.Released, account.Granted)
 		if isAlive {
 			usage.Used = addPages(usage.Used, pages)
+			context := min(account.Context, pages)
+			usage.Context = addPages(usage.Context, context)
+			usage.Managed = addPages(usage.Managed, min(account.Managed, pages-context))
 		} else {
 			usage.Stale = addPages(usage.Stale, pages)
 		}

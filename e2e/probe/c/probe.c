@@ -23,7 +23,7 @@
 #include <unistd.h>
 
 enum {
-    MAX_ARGS = 16,
+    MAX_ARGS = 16, // the first six go in registers on x86-64, and the first eight on arm64
     MAX_CALLS = 8,
 };
 

@@ -1,6 +1,6 @@
 // Start-up, devices, errors and symbol look-up.
+#include "../../../preload/symbols.h"
 #include "cuda.h"
-#include <dlfcn.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -181,12 +181,9 @@ static int introduced(const char *symbol) {
     return 3020;
 }
 
-// Like the real library's, these addresses are its own, whatever is preloaded.
+// Like the real library's, these addresses are its own, whatever stands in front of dlsym.
 static void *own_symbol(const char *name) {
-    Dl_info info;
-    void *(*lookup)(void *, const char *) = dlvsym(RTLD_NEXT, "dlsym", SIM_DLSYM_VERSION);
-    void *self = dladdr((void *)own_symbol, &info) ? dlopen(info.dli_fname, RTLD_NOW) : NULL;
-    return self && lookup && strncmp(name, "cu", 2) == 0 ? lookup(self, name) : NULL;
+    return strncmp(name, "cu", 2) == 0 ? symbol_in_driver(name) : NULL;
 }
 
 API int cuGetProcAddress_v2(const char *name, void **address, int version, uint64_t flags,

@@ -119,6 +119,39 @@ API int cuMemHostAlloc(char **address, uint64_t bytes) {
 }
 ALIAS(cuMemAllocHost_v2, cuMemHostAlloc);
 
+struct ipc_handle {
+    uint32_t client, handle;
+    uint64_t bytes;
+    char unused[48];
+};
+
+API int cuIpcGetMemHandle(struct ipc_handle *out, const char *address) {
+    ENTER_CONTEXT;
+    const struct block *block = block_at(address);
+    if (!block || !block->handle)
+        return INVALID_VALUE;
+    *out = (struct ipc_handle){.client = cuda.client.handle, block->handle, block->bytes, {0}};
+    return SUCCESS;
+}
+
+// The content is not shared, only the video memory's lifetime.
+API int cuIpcOpenMemHandle_v2(char **address, struct ipc_handle from) {
+    ENTER_CONTEXT;
+    struct rm_dup dup = {.client = cuda.client.handle,
+                         .parent = cuda.client.gpus[context->gpu].device,
+                         .handle = ++cuda.client.last_handle,
+                         .source_client = from.client,
+                         .source = from.handle};
+    if (ioctl(cuda.client.fd, RM_REQUEST(RM_DUP, sizeof dup), &dup) != 0 || dup.status != RM_OK)
+        return INVALID_VALUE;
+    struct block *block = NULL;
+    TRY(block_on_host(context, from.bytes, &block));
+    block->handle = dup.handle;
+    *address = block->address;
+    return SUCCESS;
+}
+ALIAS(cuIpcCloseMemHandle, cuMemFree_v2);
+
 // Managed memory belongs to another kernel module, so no request passes the gate.
 API int cuMemAllocManaged(char **address, uint64_t bytes, unsigned flags) {
     return flags == 1 || flags == 2 ? cuMemHostAlloc(address, bytes) : INVALID_VALUE;

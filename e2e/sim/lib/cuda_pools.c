@@ -74,8 +74,13 @@ API int cuMemAllocAsync(char **address, uint64_t bytes) {
 API int cuMemFreeAsync(char *address) {
     ENTER_CONTEXT;
     struct block *block = block_at(address);
-    if (!block || !block->pool || block->users == 0)
+    if (!block || block->users == 0)
         return INVALID_VALUE;
-    block->users = 0;
+    if (--block->users == 0 && !block->pool)
+        block_free(block);
     return SUCCESS;
+}
+
+API int cuMemFreeAsync_ptsz(char *address) {
+    return cuMemFreeAsync(address);
 }

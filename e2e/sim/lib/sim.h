@@ -6,11 +6,6 @@
 
 #define API __attribute__((visibility("default")))
 #define SIM_NAME "NVIDIA Simulated GPU"
-#ifdef __x86_64__
-#define SIM_DLSYM_VERSION "GLIBC_2.2.5"
-#else
-#define SIM_DLSYM_VERSION "GLIBC_2.17"
-#endif
 #define MIB ((uint64_t)1 << 20)
 
 enum {

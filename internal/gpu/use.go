@@ -1,0 +1,71 @@
+package gpu
+
+import (
+	"errors"
+	"fmt"
+	"math"
+
+	"github.com/NVIDIA/go-nvml/pkg/nvml"
+)
+
+// Use is the memory on one GPU, in bytes.
+type Use struct {
+	Total uint64
+	ByPID map[int]uint64 // only processes of our PID namespace are listed
+}
+
+func (d *Driver) handle(gpu UUID) (nvml.Device, error) {
+	handle, ret := d.lib.DeviceGetHandleByUUID(gpu.String())
+	if ret != nvml.SUCCESS {
+		return nil, fmt.Errorf("find %s: %w", gpu, ret)
+	}
+	return handle, nil
+}
+
+// Use reads what is on a GPU now.
+func (d *Driver) Use(gpu UUID) (Use, error) {
+	handle, err := d.handle(gpu)
+	if err != nil {
+		return Use{}, err
+	}
+	memory, ret := handle.GetMemoryInfo_v2()
+	if ret != nvml.SUCCESS {
+		return Use{}, fmt.Errorf("read the memory of %s: %w", gpu, ret)
+	}
+	use := Use{Total: memory.Used, ByPID: map[int]uint64{}}
+	for _, list := range []func() ([]nvml.ProcessInfo, nvml.Return){handle.GetComputeRunningProcesses, handle.GetGraphicsRunningProcesses} {
+		processes, ret := list()
+		if ret != nvml.SUCCESS {
+			return Use{}, fmt.Errorf("list the processes of %s: %w", gpu, ret)
+		}
+		// A process that computes and draws is in both lists, with its whole figure in each.
+		for _, process := range processes {
+			if pid := int(process.Pid); process.UsedGpuMemory != math.MaxUint64 { // "not available"
+				use.ByPID[pid] = max(use.ByPID[pid], process.UsedGpuMemory)
+			}
+		}
+	}
+	return use, nil
+}
+
+// LimitCgroup has the driver itself hold the cgroup v2 directory dir to a limit. The limit goes with
+// the cgroup. A driver or GPU that cannot do this gives errors.ErrUnsupported.
+func (d *Driver) LimitCgroup(gpu UUID, dir string, bytes uint64) error {
+	// Symbols are bound on first use, and calling one that the driver lacks would end the process.
+	if d.lib.Extensions().LookupSymbol("nvmlDeviceSetMemoryLimits_v1") != nil {
+		return errors.ErrUnsupported
+	}
+	handle, err := d.handle(gpu)
+	if err != nil {
+		return err
+	}
+	const guaranteed = 0
+	switch ret := handle.SetMemoryLimits_v1(dir, guaranteed, bytes); ret {
+	case nvml.SUCCESS:
+		return nil
+	case nvml.ERROR_NOT_SUPPORTED:
+		return errors.ErrUnsupported
+	default:
+		return fmt.Errorf("set the driver's limit on %s: %w", gpu, ret)
+	}
+}
