@@ -22,7 +22,7 @@ PRELOAD := $(wildcard preload/*.c) preload/jump.S
 SIM_SHARED := e2e/sim/lib/kernel.c e2e/sim/lib/client.c
 HEADERS := $(wildcard preload/*.h preload/tests/*.h e2e/*/*.h e2e/sim/lib/*.h) Makefile
 
-.PHONY: build arm64 runtimes test-programs test demo conformance bench fuzz lint format clean FORCE
+.PHONY: build arm64 runtimes test-programs test demo conformance bench scale storm fuzz lint format clean FORCE
 .DELETE_ON_ERROR:
 
 build: bin/gpufence bin/gpufence-nri bin/libgpufence.so bin/simgpu
@@ -103,7 +103,7 @@ build/tools/runc:
 # Containers need root, so other users are spared building the runtimes.
 ROOT_ONLY = $(if $(filter 0,$(shell id -u)),runtimes)
 
-test-programs: build/conformance build/bench build/demo $(ROOT_ONLY)
+test-programs: build/conformance build/bench build/demo build/scale $(ROOT_ONLY)
 
 test: test-programs
 	@rm -f build/skipped
@@ -120,6 +120,12 @@ conformance: build/conformance $(ROOT_ONLY)
 
 bench: build/bench
 	build/bench $(ARGS)
+
+scale: build/scale $(ROOT_ONLY)
+	build/scale $(ARGS)
+
+storm: build build/probe
+	cd e2e && go test -count=1 -timeout 30m -v ./tests -run TestStorm -storm 10000
 
 FUZZ_TIME ?= 3s
 fuzz:

@@ -15,7 +15,9 @@ static void *look_up(lookup_function *real, void *handle, const char *name, cons
     void *found = real(handle, name, version);
     void *ours = hooks_substitute(name, found);
     // With no driver loaded our export must not be found. This fails, and sets dlerror.
-    return found && !ours ? real(RTLD_NEXT, name, version) : ours;
+    if (found && !ours)
+        real(RTLD_NEXT, name, version);
+    return ours;
 }
 
 static void *hooked_dlsym(void *handle, const char *name) {

@@ -21,7 +21,7 @@ func (r *Rig) ReachesCuInit(before []string, argv ...string) (bool, error) {
 	}
 	line := append(before, debugger, "-batch", "-nx", "-iex", "set auto-load off")
 	for _, command := range []string{
-		"set startup-with-shell off", "handle all nostop noprint pass", "set breakpoint pending on", "break -qualified cuInit", "run", "info symbol $pc",
+		"handle all nostop noprint pass", "set breakpoint pending on", "break -qualified cuInit", "run", "info symbol $pc",
 	} {
 		line = append(line, "-ex", command)
 	}

@@ -24,6 +24,7 @@ type Rig struct {
 	Dir  string   // scratch, with a path short enough for sockets; any user can pass through it
 	Env  []string // added to each process that the rig starts
 
+	state    string
 	mu       sync.Mutex
 	cleanups []func()
 }
@@ -51,6 +52,12 @@ func New() (*Rig, error) {
 	}
 	r := &Rig{Root: root, Dir: dir}
 	r.Defer(func() { _ = os.RemoveAll(dir) })
+	// Regions belong on a tmpfs.
+	if r.state, err = os.MkdirTemp("/dev/shm", "gf"); err != nil {
+		r.Close()
+		return nil, err
+	}
+	r.Defer(func() { _ = os.RemoveAll(r.state) })
 	return r, os.Chmod(dir, 0o755)
 }
 
@@ -76,7 +83,7 @@ func (r *Rig) Close() {
 func (r *Rig) Path(name string) string { return filepath.Join(r.Root, name) }
 
 // StateDir is where the rig's regions are.
-func (r *Rig) StateDir() string { return filepath.Join(r.Dir, "state") }
+func (r *Rig) StateDir() string { return r.state }
 
 // Store reads the rig's regions.
 func (r *Rig) Store() region.Store {

@@ -71,7 +71,7 @@ func (w *world) holds(p *probe.Probe, limit uint64) {
 
 func (w *world) logged(node *rig.Node, text string) {
 	w.Helper()
-	w.ok(rig.Eventually("the plugin logs "+text, func() bool { return strings.Contains(node.Plugin.Log.String(), text) }))
+	w.eventually("the plugin logs "+text, func() bool { return strings.Contains(node.Plugin.Log.String(), text) })
 }
 
 func TestTheLimitHoldsInAContainer(t *testing.T) {
@@ -281,7 +281,7 @@ func TestThePluginReconnects(t *testing.T) {
 	w.holds(before, gib)
 	w.holds(after, 2*gib)
 	w.ok(c.Stop())
-	w.ok(rig.Eventually("one region is left", func() bool { return len(w.regions()) == 1 }))
+	w.eventually("one region is left", func() bool { return len(w.regions()) == 1 })
 }
 
 func TestThePluginLaunchedByContainerd(t *testing.T) {

@@ -179,6 +179,11 @@ func (w *world) regions() []os.DirEntry {
 	return entries
 }
 
+func (w *world) eventually(what string, holds func() bool) {
+	w.Helper()
+	w.ok(rig.Eventually(what, holds))
+}
+
 func (w *world) nothingLeft() {
 	w.Helper()
 	if err := rig.Eventually("no region is left", func() bool { return len(w.regions()) == 0 }); err != nil {

@@ -20,7 +20,7 @@ func (w *world) runToEnd(node *rig.Node, image rig.Image, injection string) stri
 	// A GPU named only by the variable brings no driver libraries here.
 	c, err := pod.Run(rig.Workload{Image: image.Name, Command: []string{"/guest"}, Env: []string{"NVIDIA_VISIBLE_DEVICES=all"}})
 	w.ok(err)
-	w.ok(rig.Eventually("it has printed everything", func() bool { return c.HasExited() && strings.Count(c.Output(), "page size") == 4 }))
+	w.eventually("it has printed everything", func() bool { return c.HasExited() && strings.Count(c.Output(), "page size") == 4 })
 	equal(w, "the loader complained", strings.Contains(c.Output(), "stderr"), false)
 	return c.Output()
 }

@@ -8,7 +8,6 @@ import (
 	"testing"
 
 	"github.com/gpufence/gpufence/e2e/probe"
-	"github.com/gpufence/gpufence/e2e/rig"
 	"github.com/gpufence/gpufence/e2e/sim"
 )
 
@@ -61,7 +60,7 @@ func TestAKilledRunTakesItsCommandAlongAndIsCollected(t *testing.T) {
 	p, _ := w.fenced("1Gi")
 	p.Use(0)
 	p.Job.Stop(syscall.SIGKILL)
-	w.ok(rig.Eventually("the command is gone", func() bool { used, _ := w.sim.Used(0); return used == 0 }))
+	w.eventually("the command is gone", func() bool { used, _ := w.sim.Used(0); return used == 0 })
 	p.Kill()
 	w.output(w.Fenced("1Gi", "true")...)
 	if left := w.regions(); len(left) != 1 || !strings.HasSuffix(living.Dir, left[0].Name()) {

@@ -9,6 +9,7 @@ import (
 	"path"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/containerd/cgroups/v3/cgroup1"
@@ -79,6 +80,9 @@ func (t Tree) Procs(group string) (pids []int, err error) {
 	if t.v2 {
 		list, dir = t.listV2, filepath.Join(t.root, resolved)
 	}
+	if pids, ok := listLeaf(dir); ok {
+		return pids, nil
+	}
 	// An inner group that vanishes during the walk fails it, which must not read as "no processes".
 	for range 3 {
 		if pids, err = list(resolved); err == nil {
@@ -89,6 +93,24 @@ func (t Tree) Procs(group string) (pids []int, err error) {
 		}
 	}
 	return nil, fmt.Errorf("list the processes of %q: %w", dir, err)
+}
+
+// listLeaf is the short way for a group with none inside it, which most containers are. The general
+// walk examines each of a group's dozens of files, which would be most of a sweep's time.
+func listLeaf(dir string) (pids []int, ok bool) {
+	var stat unix.Stat_t
+	if unix.Stat(dir, &stat) != nil || stat.Nlink != 2 {
+		return nil, false
+	}
+	content, err := os.ReadFile(filepath.Join(dir, "cgroup.procs"))
+	for field := range strings.FieldsSeq(string(content)) {
+		pid, err := strconv.Atoi(field)
+		if err != nil {
+			return nil, false
+		}
+		pids = append(pids, pid)
+	}
+	return pids, err == nil
 }
 
 func (t Tree) listV1(resolved string) ([]int, error) {

@@ -1,6 +1,8 @@
 package gpu
 
 import (
+	"errors"
+	"fmt"
 	"strings"
 	"testing"
 	"testing/fstest"
@@ -42,6 +44,33 @@ func TestPlatforms(t *testing.T) {
 	}
 	if err := checkPlatform(fstest.MapFS{"dev/nvidia0": {}}); err != nil {
 		t.Error(err)
+	}
+}
+
+func TestCgroupLimitsAreSetOnlyWhereTheDriverHasThem(t *testing.T) {
+	uuid, _ := ParseUUID(someUUID)
+	for _, c := range []struct {
+		symbol error
+		ret    nvml.Return
+		want   error
+		calls  string
+	}{
+		{nil, nvml.SUCCESS, nil, "[{/sys/fs/cgroup/a 0 4096}]"},
+		{nil, nvml.ERROR_NOT_SUPPORTED, errors.ErrUnsupported, "[{/sys/fs/cgroup/a 0 4096}]"},
+		{nil, nvml.ERROR_NO_PERMISSION, nvml.ERROR_NO_PERMISSION, "[{/sys/fs/cgroup/a 0 4096}]"},
+		{errors.New("undefined symbol"), nvml.SUCCESS, errors.ErrUnsupported, "[]"},
+	} {
+		device := &mock.Device{SetMemoryLimits_v1Func: func(string, uint64, uint64) nvml.Return { return c.ret }}
+		driver := Driver{lib: &mock.Interface{
+			DeviceGetHandleByUUIDFunc: func(string) (nvml.Device, nvml.Return) { return device, nvml.SUCCESS },
+			ExtensionsFunc: func() nvml.ExtendedInterface {
+				return &mock.ExtendedInterface{LookupSymbolFunc: func(string) error { return c.symbol }}
+			},
+		}}
+		err := driver.LimitCgroup(uuid, "/sys/fs/cgroup/a", 4096)
+		if calls := fmt.Sprint(device.SetMemoryLimits_v1Calls()); !errors.Is(err, c.want) || calls != c.calls {
+			t.Errorf("%+v: got %v after %s", c, err, calls)
+		}
 	}
 }
 

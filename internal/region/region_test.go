@@ -7,6 +7,7 @@ import (
 	"path/filepath"
 	"reflect"
 	"slices"
+	"strconv"
 	"strings"
 	"sync"
 	"testing"
@@ -53,14 +54,14 @@ func TestReadsFormatVersion1(t *testing.T) {
 	const second = 2 * 36864
 	poke(r, 16, 3, 7)                      // slots used, claims
 	poke(r, second, 50<<10|1, 60, 2, 9, 4) // head, peak, refusals, last refused, reclaimed
-	poke(r, second+4096, 30, 10)           // slot 0 is dead
-	poke(r, second+4096+32, 45, 5)         // slot 1 is alive, and behind the head
+	poke(r, second+4096, 30, 10, 3, 3)     // slot 0 is dead
+	poke(r, second+4096+32, 45, 5, 20, 7)  // slot 1 is alive, and behind the head
 	holder := must(os.OpenFile(r.Path(LedgerFile), os.O_RDWR, 0))
 	defer holder.Close()
 	must(0, unix.FcntlFlock(holder.Fd(), unix.F_OFD_SETLK, &unix.Flock_t{Type: unix.F_WRLCK, Start: 1, Len: 1}))
 	want := Usage{Processes: 1, Claims: 7, GPUs: []GPUUsage{
 		{Limit: twoGPUs[0]},
-		{Limit: twoGPUs[1], Used: 45 * 4096, Stale: 20 * 4096, Peak: 60 * 4096, Refusals: 2, LastRefused: 9 * 4096, Reclaimed: 4 * 4096},
+		{Limit: twoGPUs[1], Used: 45 * 4096, Context: 20 * 4096, Managed: 7 * 4096, Stale: 20 * 4096, Peak: 60 * 4096, Refusals: 2, LastRefused: 9 * 4096, Reclaimed: 4 * 4096},
 	}}
 	if got := must(r.Usage()); !reflect.DeepEqual(got, want) {
 		t.Errorf("got %+v\nwant %+v", got, want)
@@ -87,6 +88,43 @@ func TestCreateAndRemoveCanBeRepeated(t *testing.T) {
 	}
 	if left := must(os.ReadDir(store.dir)); len(left) > 0 {
 		t.Errorf("left behind: %v", left)
+	}
+}
+
+func TestThePolicyIsStoredInFormatVersion1(t *testing.T) {
+	store, plain := newRegion(t)
+	r := must(store.Create(Owner{ID: "b"}, twoGPUs, Policy{Audit: true, Managed: ManagedDeny}))
+	if got := must(os.ReadFile(r.Path(LimitsFile))); got[16] != 1 || got[24] != 2 || !r.IsAudited() || plain.IsAudited() {
+		t.Errorf("the limits file starts %x", got[:32])
+	}
+}
+
+func TestExitRecordsAreBounded(t *testing.T) {
+	store, damaged := newRegion(t)
+	for i := range MaxExits + 10 {
+		must(store.Retire(must(store.Create(Owner{ID: strconv.Itoa(i)}, twoGPUs, Policy{}))))
+	}
+	must(0, os.Truncate(damaged.Path(LedgerFile), 3))
+	must(store.Retire(damaged))
+	if again := must(store.Retire(damaged)); again != nil || len(must(store.List())) > 0 {
+		t.Errorf("a second Retire gave %v, and left %v", again, must(store.List()))
+	}
+	exits := must(store.Exits())
+	if len(exits) != MaxExits || !strings.Contains(exits[0].Problem, "truncated") || exits[1].GPUs[1].GPU != twoGPUs[1].GPU || exits[MaxExits-1].Owner.ID != "11" {
+		t.Errorf("got %d records, from %+v to %+v", len(exits), exits[0], exits[len(exits)-1])
+	}
+}
+
+func TestScratchIsSparedWhileARegionIsBeingMade(t *testing.T) {
+	store, _ := newRegion(t)
+	must(os.MkdirTemp(store.dir, scratchPrefix))
+	maker := must(LockDir(store.dir, unix.LOCK_SH))
+	for _, want := range []int{2, 1} {
+		must(0, store.RemoveScratch())
+		if got := must(os.ReadDir(store.dir)); len(got) != want {
+			t.Errorf("got %v; want %d entries", got, want)
+		}
+		maker.Close()
 	}
 }
 
@@ -132,7 +170,7 @@ func FuzzLedger(f *testing.F) {
 		copy(content[gpusOffset:], books)
 		whole := int(length) >= len(content)
 		usage, err := readLedger(bytes.NewReader(content[:min(int(length), len(content))]), twoGPUs, func(slot int) bool { return slot%2 == 0 })
-		if err != nil && whole || err == nil && (usage.Processes > maxSlots || len(usage.GPUs) != 2 || usage.GPUs[1].Limit != twoGPUs[1]) {
+		if err != nil && whole || err == nil && (usage.Processes > maxSlots || len(usage.GPUs) != 2 || usage.GPUs[1].Limit != twoGPUs[1] || max(usage.GPUs[0].Context, usage.GPUs[0].Managed) > usage.GPUs[0].Used) {
 			t.Errorf("got %+v, %v", usage, err)
 		}
 	})

@@ -1,0 +1,129 @@
+// Command scale measures gpufence-nri with many containers, on a simulated GPU. It takes the times
+// from the plugin's own debug log.
+package main
+
+import (
+	"bytes"
+	"encoding/json"
+	"flag"
+	"fmt"
+	"os"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+	"text/tabwriter"
+	"time"
+
+	"github.com/gpufence/gpufence/e2e/probe"
+	"github.com/gpufence/gpufence/e2e/rig"
+	"github.com/gpufence/gpufence/e2e/sim"
+	"github.com/gpufence/gpufence/internal/request"
+	"github.com/gpufence/gpufence/internal/size"
+)
+
+const (
+	settings = "logLevel: debug\nlogFormat: json\nsweepInterval: 500ms\n"
+	sweeps   = 10
+)
+
+var limited = map[string]string{request.MemoryKey: "1Gi"}
+
+// A setup starts the plugin and so many containers, and returns the plugin.
+type setup func(r *rig.Rig, simulator *sim.Simulator, containers int) (*rig.Job, error)
+
+func main() {
+	count := flag.Int("containers", 250, "how many real containers; the stand-in runtime gets as many, then 4 and 10 times as many")
+	flag.Parse()
+	fmt.Println("The GPU is SIMULATED, so NVML's own time is left out.")
+	table := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)
+	fmt.Fprintln(table, "runtime\tcontainers\tcreate p50\tcreate p99\tsweep median\tsweep max\tpeak resident")
+	for _, run := range []struct {
+		name  string
+		start setup
+		times int
+	}{{"containerd", underContainerd, 1}, {"stand-in", underStandIn, 1}, {"stand-in", underStandIn, 4}, {"stand-in", underStandIn, 10}} {
+		row, err := measure(run.start, *count*run.times)
+		if err != nil {
+			fmt.Fprintln(os.Stderr, "scale:", err)
+			os.Exit(1)
+		}
+		fmt.Fprintf(table, "%s\t%d\t%s\n", run.name, *count*run.times, row)
+	}
+	_ = table.Flush()
+}
+
+// underContainerd runs real containers, each with a process that holds a context.
+func underContainerd(r *rig.Rig, simulator *sim.Simulator, containers int) (*rig.Job, error) {
+	if err := r.CanRunContainers(); err != nil {
+		return nil, err
+	}
+	node, err := r.StartNode(rig.NodeOptions{GPUs: rig.SimulatedGPUs(simulator.Dir, 1), Config: settings})
+	if err != nil {
+		return nil, err
+	}
+	pod, err := node.RunPod(limited)
+	for i := 0; i < containers && err == nil; i++ {
+		var p *probe.Probe
+		if p, _, err = pod.RunProbe(rig.Workload{Name: fmt.Sprint("c", i), GPUs: []int{0}}); err == nil {
+			r.Defer(p.Kill)
+			p.Use(0)
+			err = p.Err()
+		}
+	}
+	return node.Plugin, err
+}
+
+func measure(start setup, containers int) (string, error) {
+	r, err := rig.New()
+	if err != nil {
+		return "", err
+	}
+	defer r.Close()
+	simulator, err := r.Simulate(sim.Machine{GPUs: []sim.GPU{{Memory: 2 * size.TiB}}})
+	if err != nil {
+		return "", err
+	}
+	plugin, err := start(r, simulator, containers)
+	if err != nil {
+		return "", err
+	}
+	var creates, swept []time.Duration
+	if err := rig.Eventually("enough sweeps have seen every container", func() bool {
+		time.Sleep(time.Second) // reading the log must not compete with the sweep
+		creates, swept = timesIn(plugin.Log.String(), containers)
+		return len(swept) >= sweeps
+	}); err != nil {
+		return "", err
+	}
+	status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", plugin.Cmd.Process.Pid))
+	if err != nil {
+		return "", err
+	}
+	resident, _ := strconv.Atoi(string(bytes.TrimSpace(regexp.MustCompile(`VmHWM:(.*)kB`).FindSubmatch(status)[1])))
+	return fmt.Sprintf("%v\t%v\t%v\t%v\t%d MiB", percentile(creates, 50), percentile(creates, 99), percentile(swept, 50), percentile(swept, 100), resident>>10), nil
+}
+
+// timesIn returns every creation's time, and those of the sweeps that came after the last.
+func timesIn(log string, containers int) (creates, swept []time.Duration) {
+	for line := range strings.Lines(log) {
+		var entry struct {
+			Msg        string
+			Took, Own  time.Duration
+			Containers int
+		}
+		if json.Unmarshal([]byte(line), &entry) != nil {
+			continue
+		}
+		if entry.Msg == "answered" {
+			creates = append(creates, entry.Took)
+		} else if entry.Msg == "swept" && entry.Containers == containers {
+			swept = append(swept, entry.Own)
+		}
+	}
+	return creates, swept
+}
+
+func percentile(times []time.Duration, p int) time.Duration {
+	return slices.Sorted(slices.Values(times))[(len(times)*p+99)/100-1].Round(10 * time.Microsecond)
+}
