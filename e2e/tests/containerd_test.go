@@ -232,9 +232,9 @@ func TestAMissingLibraryFailsAndAnUpgradeSparesTheRunning(t *testing.T) {
 	w.ok(err)
 	before, oldContainer := w.container(node, limited("1Gi"))
 	w.write("libgpufence.so", string(old)+"newer") // in place, the worst way
+	after, newContainer := w.container(node, limited("1Gi"))
 	node.Plugin.Stop(syscall.SIGKILL)
 	w.ok(node.StartPlugin())
-	after, newContainer := w.container(node, limited("1Gi"))
 	for c, want := range map[*rig.Container]string{oldContainer: string(old), newContainer: string(old) + "newer"} {
 		got, err := c.Exec("cat", "/.gpufence/libgpufence.so")
 		w.ok(err)

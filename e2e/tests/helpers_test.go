@@ -69,6 +69,11 @@ func (w *world) need(missing error) {
 	if os.Getenv("CI") != "" {
 		w.Fatalf("CI must have this: %v", missing)
 	}
+	w.skip(missing)
+}
+
+func (w *world) skip(missing error) {
+	w.Helper()
 	notes, err := os.OpenFile(w.Path("build/skipped"), os.O_WRONLY|os.O_APPEND|os.O_CREATE, 0o644)
 	w.ok(err)
 	_, err = fmt.Fprintf(notes, "  %s: %v\n", w.Name(), missing)

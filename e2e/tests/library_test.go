@@ -3,11 +3,15 @@ package tests
 import (
 	"bytes"
 	"compress/gzip"
+	"errors"
+	"fmt"
 	"io"
 	"os"
 	"path/filepath"
 	"strings"
 	"testing"
+
+	"github.com/gpufence/gpufence/e2e/sim"
 )
 
 func (w *world) make(args ...string) {
@@ -67,6 +71,19 @@ func TestLibrary(t *testing.T) {
 				equal(w, "output", w.output(append(c.runner, "-E", "LD_PRELOAD="+library, guest)...), w.output(append(c.runner, guest)...))
 			}
 		})
+	}
+}
+
+// Only a real GPU can make traces, so CI cannot be asked to have them.
+func TestThereAreTracesOfARealGPU(t *testing.T) {
+	w := newWorld(t)
+	traces := w.traces()
+	if len(traces) == 0 {
+		w.skip(errors.New("none is recorded yet, so none was replayed; see docs/contributing.md"))
+	}
+	simulated := sim.UUID(0)
+	for name, trace := range traces {
+		equal(w, name+" is the simulator's", bytes.Contains(trace, fmt.Appendf(nil, "gpu %x", simulated[:])), false)
 	}
 }
 

@@ -26,12 +26,13 @@ type Fencer struct {
 	Store     region.Store
 	config    config.Config
 	inventory Inventory
+	library   *library.Publisher
 }
 
 // New returns a Fencer. It touches nothing until the first Admit.
 func New(config config.Config, inventory Inventory) (*Fencer, error) {
 	store, err := region.NewStore(config.StateDir)
-	return &Fencer{Store: store, config: config, inventory: inventory}, err
+	return &Fencer{Store: store, config: config, inventory: inventory, library: &library.Publisher{Source: config.Library, Dir: config.LibraryDir}}, err
 }
 
 // Container is what the core needs to know of a container.
@@ -84,12 +85,8 @@ func (f *Fencer) admit(ctx context.Context, c Container) (*Admission, error) {
 	if err != nil {
 		return nil, err
 	}
-	lib, err := library.Load(f.config.Library)
-	if err != nil {
-		return nil, err
-	}
 	fence := inject.Fence{Limits: limits, PreloadList: filepath.Join(f.config.LibraryDir, "ld.so.preload")}
-	if fence.Library, err = lib.Publish(f.config.LibraryDir); err != nil {
+	if fence.Library, err = f.library.Publish(); err != nil {
 		return nil, err
 	}
 	if err := library.Place(fence.PreloadList, []byte(inject.PreloadList), 0o444); err != nil {

@@ -11,6 +11,7 @@ import (
 	"path/filepath"
 	"runtime"
 	"slices"
+	"sync"
 
 	"golang.org/x/sys/unix"
 
@@ -97,15 +98,55 @@ func CheckExecutable(path string) error {
 	return nil
 }
 
-// Publish returns the path of a copy under dir that is named by its content. An upgrade makes a new
-// copy, so it never rewrites a file that running containers have mapped.
-func (l Library) Publish(dir string) (string, error) {
-	sum := sha256.Sum256(l.content)
-	path := filepath.Join(dir, fmt.Sprintf("libgpufence-%x.so", sum[:8]))
-	if err := Place(path, l.content, 0o555); err != nil {
+// Publisher keeps a copy of the library under Dir that is named by its content. An upgrade makes a
+// new copy, so it never rewrites a file that running containers have mapped.
+type Publisher struct {
+	Source string // as for Load
+	Dir    string
+
+	mu     sync.Mutex
+	copy   string
+	stamps [2]stamp // of the source and the copy when they were last found equal
+}
+
+// stamp changes whenever a file is written, replaced or has its mode changed.
+type stamp struct {
+	inode, size uint64
+	changed     unix.Timespec
+}
+
+func stampOf(path string) stamp {
+	var stat unix.Stat_t
+	_ = unix.Stat(path, &stat) // a missing file has the zero stamp
+	return stamp{stat.Ino, uint64(stat.Size), stat.Ctim}
+}
+
+// Publish returns the path of the current library's copy.
+func (p *Publisher) Publish() (string, error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	source, err := locate(p.Source)
+	if err != nil {
 		return "", err
 	}
-	return path, CheckExecutable(dir)
+	before := stampOf(source)
+	if p.copy != "" && p.stamps == [2]stamp{before, stampOf(p.copy)} {
+		return p.copy, nil
+	}
+	lib, err := Load(source)
+	if err != nil {
+		return "", err
+	}
+	sum := sha256.Sum256(lib.content)
+	path := filepath.Join(p.Dir, fmt.Sprintf("libgpufence-%x.so", sum[:8]))
+	if err := Place(path, lib.content, 0o555); err != nil {
+		return "", err
+	}
+	if err := CheckExecutable(p.Dir); err != nil {
+		return "", err
+	}
+	p.copy, p.stamps = path, [2]stamp{before, stampOf(path)}
+	return path, nil
 }
 
 // Place makes sure that the file at path has this content and mode, without ever writing to a file

@@ -8,8 +8,8 @@ enum {
     DEFAULT_STACK = 1024,
 };
 
-// What the real library allocates for a context on an H100, in KiB. A test holds it to the traces.
-static const uint64_t context_kib[] = {2048, 528384};
+// On an H100 a context is 17 allocations that add up to 518 MiB. How they divide it is made up.
+static const uint64_t context_mib[] = {2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 4, 4, 8, 16, 64, 128, 274};
 
 static __thread struct context *stack[MAX_NESTING];
 static __thread int depth;
@@ -38,8 +38,8 @@ static int build(struct context *context, int device) {
     int result = result_of(client_alloc(&cuda.client, cuda.client.gpus[gpu].device,
                                         RM_CLASS_CHANNEL_GROUP, NULL, &context->channel_group));
     struct block *block = NULL;
-    for (size_t i = 0; result == SUCCESS && i < sizeof context_kib / sizeof context_kib[0]; i++)
-        result = block_new(gpu, context, context_kib[i] << 10, &block);
+    for (size_t i = 0; result == SUCCESS && i < sizeof context_mib / sizeof context_mib[0]; i++)
+        result = block_new(gpu, context, context_mib[i] * MIB, &block);
     if (result == SUCCESS)
         context->id = ++last_id;
     else
