@@ -11,10 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gpufence/gpufence/internal/gpu"
-	"github.com/gpufence/gpufence/internal/request"
 )
-
-const ownerFile = "owner.json"
 
 // Region is the directory that holds one container's files.
 type Region struct {
@@ -43,31 +40,8 @@ const (
 	ManagedDeny   Managed = "deny"
 )
 
-// Owner says whose a region is. The container cannot see it.
-type Owner struct {
-	ID      string         `json:"id"`
-	Name    string         `json:"name"` // for people: namespace/pod/container, or a command
-	Adapter string         `json:"adapter"`
-	Runtime string         `json:"runtime,omitempty"` // tells apart runtimes that share an adapter
-	Cgroup  string         `json:"cgroup,omitempty"`  // as in the OCI spec
-	Source  request.Source `json:"source"`
-}
-
 // Path returns the path of one of the region's files.
 func (r Region) Path(file string) string { return filepath.Join(r.Dir, file) }
-
-// Owner reads whose the region is.
-func (r Region) Owner() (Owner, error) {
-	var owner Owner
-	content, err := os.ReadFile(r.Path(ownerFile))
-	if err != nil {
-		return Owner{}, err
-	}
-	if err := json.Unmarshal(content, &owner); err != nil {
-		return Owner{}, fmt.Errorf("read %q: %w", r.Path(ownerFile), err)
-	}
-	return owner, nil
-}
 
 // Limits reads the region's limits.
 func (r Region) Limits() ([]Limit, error) {
