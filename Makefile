@@ -25,13 +25,15 @@ HEADERS := $(wildcard preload/*.h preload/tests/*.h e2e/*/*.h e2e/sim/lib/*.h) M
 .PHONY: build arm64 runtimes test-programs test demo conformance bench scale storm fuzz lint format clean FORCE
 .DELETE_ON_ERROR:
 
-build: bin/gpufence bin/gpufence-nri bin/libgpufence.so bin/simgpu
+build: bin/gpufence bin/gpufence-nri bin/gpufence-hook bin/libgpufence.so bin/simgpu
 
 # Go decides for itself what is out of date.
 bin/gpufence: FORCE
 	$(GO_BUILD) -o $@ ./cli
 bin/gpufence-nri: FORCE
 	$(GO_BUILD) -o $@ ./nri-plugin
+bin/gpufence-hook: FORCE
+	$(GO_BUILD) -o $@ ./hook
 bin/simgpu: bin/sim/libcuda.so.1 bin/sim/libnvidia-ml.so.1 FORCE
 	cd e2e && $(GO_BUILD) -o ../$@ ./simgpu
 
@@ -135,13 +137,15 @@ fuzz:
 
 C_FILES = $(shell find preload e2e -name '*.[ch]')
 PYTHON_FILES = $(shell find e2e examples -name '*.py')
+# By name or by first line, since package scripts have no suffix.
+SHELL_FILES = $(sort $(shell git ls-files '*.sh' '*.bash'; git grep -nE '^\#!.*[/ ](ba|da)?sh\b' | sed -n 's/:1:.*//p'))
 
 lint:
 	go vet ./... && golangci-lint run && go mod tidy -diff
 	cd e2e && go vet ./... && golangci-lint run && go mod tidy -diff
 	clang-format --dry-run -Werror $(C_FILES)
 	clang-tidy --quiet $(filter %.c,$(C_FILES)) -- $(C_DIALECT)
-	shellcheck .ci/run
+	shellcheck $(SHELL_FILES)
 	ruff check $(PYTHON_FILES) && ruff format --check $(PYTHON_FILES)
 	mypy --strict $(PYTHON_FILES)
 
@@ -152,3 +156,5 @@ format:
 
 clean:
 	rm -rf bin build
+
+-include deploy/ship.mk
