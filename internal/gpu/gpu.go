@@ -33,6 +33,16 @@ func (u *UUID) UnmarshalText(text []byte) (err error) {
 	return err
 }
 
+// ComputeMode says how many processes may have a context on a GPU.
+type ComputeMode int
+
+// The compute modes. A GPU that will not say counts as Shared.
+const (
+	Shared     ComputeMode = iota
+	Exclusive              // one process
+	Prohibited             // none
+)
+
 // Device is one GPU.
 type Device struct {
 	Index  int // NVML's
@@ -41,6 +51,7 @@ type Device struct {
 	Name   string
 	Total  uint64 // bytes
 	Usable uint64 // Total less what the driver keeps for itself
+	Mode   ComputeMode
 	// Problem is why this GPU cannot be fenced, with the fix. The other GPUs still can.
 	Problem error
 }

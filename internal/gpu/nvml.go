@@ -104,5 +104,17 @@ func (d *Driver) describe(device *Device) error {
 		return failed("memory size", ret)
 	}
 	device.Total, device.Usable = memory.Total, memory.Total-min(memory.Reserved, memory.Total)
+	device.Mode = computeMode(handle)
 	return nil
+}
+
+func computeMode(handle nvml.Device) ComputeMode {
+	switch mode, ret := handle.GetComputeMode(); {
+	case ret != nvml.SUCCESS || mode == nvml.COMPUTEMODE_DEFAULT:
+		return Shared
+	case mode == nvml.COMPUTEMODE_PROHIBITED:
+		return Prohibited
+	default:
+		return Exclusive
+	}
 }

@@ -139,6 +139,16 @@ API int nvmlDeviceGetMigMode(device d, unsigned *current, unsigned *pending) {
     return SUCCESS;
 }
 
+API int nvmlDeviceGetComputeMode(device d, unsigned *out) {
+    ON(d);
+    enum { DEFAULT = 0, PROHIBITED = 2, EXCLUSIVE_PROCESS = 3 };
+    uint32_t mode = client.machine.gpus[gpu].mode;
+    *out = DEFAULT;
+    if (mode == SIM_EXCLUSIVE || mode == SIM_PROHIBITED)
+        *out = mode == SIM_EXCLUSIVE ? EXCLUSIVE_PROCESS : PROHIBITED;
+    return SUCCESS;
+}
+
 API int nvmlDeviceGetMemoryInfo_v2(device d, struct memory_v2 *memory) {
     ON(d);
     struct sizes sizes;
