@@ -1,11 +1,13 @@
 package region
 
 import (
+	"cmp"
 	"fmt"
 	"io"
 	"math"
 	"math/bits"
 	"os"
+	"runtime"
 
 	"golang.org/x/sys/unix"
 )
@@ -48,8 +50,11 @@ func (r Region) UsageOf(list []Limit) (Usage, error) {
 		return Usage{}, err
 	}
 	defer file.Close()
-	usage, err := readLedger(file, list, func(slot int) bool { return isLocked(file, slot) })
-	if err != nil {
+	runtime.LockOSThread() // for the prober's clock
+	defer runtime.UnlockOSThread()
+	locks := prober{file: file}
+	usage, err := readLedger(file, list, locks.isLocked)
+	if err = cmp.Or(err, locks.err); err != nil {
 		return Usage{}, fmt.Errorf("read %q: %w", file.Name(), err)
 	}
 	return usage, nil
@@ -71,12 +76,6 @@ func (r Region) CutBack() error {
 	}
 	defer file.Close()
 	return file.Truncate(ledgerSize)
-}
-
-// isLocked reports whether a slot's process is alive; if in doubt, it is.
-func isLocked(file *os.File, slot int) bool {
-	lock := unix.Flock_t{Type: unix.F_WRLCK, Start: int64(slot), Len: 1}
-	return unix.FcntlFlock(file.Fd(), unix.F_OFD_GETLK, &lock) != nil || lock.Type != unix.F_UNLCK
 }
 
 func readLedger(file io.ReaderAt, list []Limit, isAlive func(slot int) bool) (Usage, error) {
