@@ -114,6 +114,9 @@ func (p *plugin) CreateContainer(ctx context.Context, pod *api.PodSandbox, conta
 	switch {
 	case err != nil && p.audit:
 		log.WithError(err).Warn("would have refused")
+		if err := p.warden.Spare(workload); err != nil {
+			log.WithError(err).Error("cannot note that it was created in an audit; create it again before the audit ends")
+		}
 		return nil, nil, nil
 	case err != nil:
 		log.WithError(err).Warn("refused")

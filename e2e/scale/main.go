@@ -37,7 +37,8 @@ func main() {
 	flag.Parse()
 	fmt.Println("The GPU is SIMULATED, so NVML's own time is left out.")
 	table := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)
-	fmt.Fprintln(table, "runtime\tcontainers\tcreate p50\tcreate p99\tsweep median\tsweep max\tpeak resident")
+	fmt.Fprintln(table, "runtime\tcontainers\tcreate p50\tcreate p99\tsweep median\tsweep max\tpeak resident\tsweep per container")
+	fmt.Fprintln(table, "target\t250\t\t≤ 5ms\t≤ 50ms\t≤ 50ms\t≤ 60 MiB\t")
 	for _, run := range []struct {
 		name  string
 		start setup
@@ -50,6 +51,7 @@ func main() {
 		}
 		fmt.Fprintf(table, "%s\t%d\t%s\n", run.name, *count*run.times, row)
 	}
+	fmt.Fprintln(table, "target\t2500\t\t\t\t\t\tno more than at 250")
 	_ = table.Flush()
 }
 
@@ -101,7 +103,8 @@ func measure(start setup, containers int) (string, error) {
 		return "", err
 	}
 	resident, _ := strconv.Atoi(string(bytes.TrimSpace(regexp.MustCompile(`VmHWM:(.*)kB`).FindSubmatch(status)[1])))
-	return fmt.Sprintf("%v\t%v\t%v\t%v\t%d MiB", percentile(creates, 50), percentile(creates, 99), percentile(swept, 50), percentile(swept, 100), resident>>10), nil
+	return fmt.Sprintf("%v\t%v\t%v\t%v\t%d MiB\t%v", percentile(creates, 50), percentile(creates, 99), percentile(swept, 50), percentile(swept, 100), resident>>10,
+		(percentile(swept, 50) / time.Duration(containers)).Round(100*time.Nanosecond)), nil
 }
 
 // timesIn returns every creation's time, and those of the sweeps that came after the last.

@@ -32,6 +32,14 @@ func (w *world) found(node *rig.Node, finding string, c *rig.Container) {
 	})
 }
 
+// sweeps waits for so many more sweeps. The plugin must log at debug level.
+func (w *world) sweeps(node *rig.Node, more int) {
+	w.Helper()
+	count := func() int { return strings.Count(node.Plugin.Log.String(), "msg=swept") }
+	want := count() + more
+	w.eventually("it has swept again", func() bool { return count() >= want })
+}
+
 // escapee is a workload whose processes can shed the library with env -i, as a static one would.
 func escapee(memory string) rig.Workload {
 	workload := limited(memory)
@@ -102,16 +110,35 @@ func TestTheKillPolicyEndsOnlyWhatIsOverTheLimit(t *testing.T) {
 	}
 }
 
-func TestAnAuditingDaemonRefusesAndKillsNothing(t *testing.T) {
+func TestWhatAnAuditLetInIsNeverRefusedOrKilled(t *testing.T) {
 	w := newWorld(t)
-	node := w.node(rig.NodeOptions{Config: quickSweep + "overLimit: kill\nmode: audit"})
-	p, c := w.container(node, limited("1Gi"))
-	p.Use(0)
-	p.Must("cuMemAlloc_v2", out, 2*gib)
-	w.found(node, "over-limit", c)
-	w.container(node, limited("lots"))
+	node := w.node(rig.NodeOptions{Config: quickSweep + "logLevel: debug\noverLimit: kill\nmode: audit"})
+	fenced, fencedContainer := w.container(node, limited("1Gi"))
+	clashing := limited("1Gi")
+	clashing.Mounts = []string{w.write("own", "") + ":" + region.MountDir + "/own"}
+	unfenced, unfencedContainer := w.container(node, clashing)
+	_, malformed := w.container(node, limited("lots"))
 	w.logged(node, "would have refused")
-	equal(w, "it lives on", p.Alloc(2*mib), 0)
+	for _, p := range []*probe.Probe{fenced, unfenced} {
+		p.Use(0)
+		p.Must("cuMemAlloc_v2", out, 2*gib)
+	}
+	allLiveOn := func() {
+		w.found(node, "unfenced", malformed)
+		w.found(node, "over-limit", fencedContainer)
+		w.found(node, "over-limit", unfencedContainer)
+		w.sweeps(node, 5)
+		equal(w, "kills", strings.Count(node.Plugin.Log.String(), "killed a process"), 0)
+		equal(w, "the fenced one lives on", fenced.Alloc(2*mib), 0)
+		equal(w, "the unfenced one lives on", unfenced.Alloc(2*mib), 0)
+	}
+	allLiveOn()
+
+	node.Plugin.Stop(syscall.SIGKILL)
+	const settings = "conf.d/90-gpufence.conf"
+	w.write(settings, strings.Replace(w.output("cat", w.File(settings)), "mode: audit", "mode: enforce", 1))
+	w.ok(node.StartPlugin())
+	allLiveOn()
 }
 
 func TestAStalledPluginReconnectsAndReportsWhomItMissed(t *testing.T) {
@@ -199,7 +226,7 @@ func TestARestartAdoptsTheLivingAndRemovesOnlyItsOwnOrphans(t *testing.T) {
 func TestTheScaleBenchmarkRuns(t *testing.T) {
 	w := newWorld(t)
 	w.need(w.CanRunContainers())
-	w.contains(w.output(w.Path("build/scale"), "-containers", "2"), "SIMULATED", "containerd  2 ", "stand-in    20 ")
+	w.contains(w.output(w.Path("build/scale"), "-containers", "2"), "SIMULATED", "target      250 ", "containerd  2 ", "stand-in    20 ")
 }
 
 // While 250 containers come and go, the daemon is killed at random moments and containerd once.

@@ -70,15 +70,32 @@ func (t Tree) UnifiedDir(group string) (string, bool) {
 	return filepath.Join(t.root, resolved), t.v2 && err == nil
 }
 
+// dir is where a group's processes are listed.
+func (t Tree) dir(resolved string) string {
+	if t.v2 {
+		return filepath.Join(t.root, resolved)
+	}
+	return filepath.Join(t.root, string(cgroup1.Pids), resolved)
+}
+
+// Find returns an error unless the group is in the tree.
+func (t Tree) Find(group string) error {
+	resolved, err := resolve(group)
+	if err == nil {
+		_, err = os.Stat(t.dir(resolved))
+	}
+	return err
+}
+
 // Procs lists the processes of a group and of the groups within it. One that is gone has none.
 func (t Tree) Procs(group string) (pids []int, err error) {
 	resolved, err := resolve(group)
 	if err != nil {
 		return nil, err
 	}
-	list, dir := t.listV1, filepath.Join(t.root, string(cgroup1.Pids), resolved)
+	list, dir := t.listV1, t.dir(resolved)
 	if t.v2 {
-		list, dir = t.listV2, filepath.Join(t.root, resolved)
+		list = t.listV2
 	}
 	if pids, ok := listLeaf(dir); ok {
 		return pids, nil

@@ -62,6 +62,13 @@ func (w *Warden) release(t *tracked) {
 	if !current {
 		return
 	}
+	if err := w.unmark(t.Owner.ID); err != nil {
+		t.log.WithError(err).Error("cannot release cleanly")
+	}
+	// A hook may have fenced a container that we did not. That region is the hook's to remove.
+	if owner, err := w.region(t).Owner(); err == nil && owner.Adapter != t.Owner.Adapter {
+		return
+	}
 	exit, err := w.fencer.Release(t.Owner.ID)
 	if err != nil {
 		t.log.WithError(err).Error("cannot release cleanly")

@@ -3,20 +3,21 @@ package warden
 import (
 	"context"
 	"errors"
-	"fmt"
+	"slices"
+	"sync"
 	"time"
 
 	"github.com/sirupsen/logrus"
 	"golang.org/x/sys/unix"
 
-	"github.com/gpufence/gpufence/internal/config"
 	"github.com/gpufence/gpufence/internal/gpu"
 	"github.com/gpufence/gpufence/internal/region"
 	"github.com/gpufence/gpufence/internal/size"
 )
 
 const (
-	tolerance = 2 * size.MiB
+	nvmlPatience = 5 * time.Second
+	tolerance    = 2 * size.MiB
 	// The driver keeps about 9 MiB for each context, and some for itself, that NVML gives to nobody.
 	overheadPerProcess = 32 * size.MiB
 	overheadPerGPU     = 128 * size.MiB
@@ -26,20 +27,32 @@ const (
 type card struct {
 	uuid gpu.UUID
 	gpu.Use
+	err error
 }
 
-// Sweep compares NVML with each container's limits and ledger, once. Calls must not overlap.
+// Sweep compares NVML with each container's limits and ledger, once, and brings the driver's own
+// limits up to date. Calls must not overlap.
 func (w *Warden) Sweep(ctx context.Context) {
 	start := time.Now()
+	asking, cancel := context.WithTimeout(ctx, nvmlPatience)
+	defer cancel()
 	containers := w.matching(func(*tracked) bool { return true })
 	var cards []card
 	var found findings
 	if len(containers) > 0 { // a node where nobody asks may have no driver at all
-		cards = w.readCards(ctx, &found)
+		cards = w.readCards(asking, &found)
 	}
 	inNVML := time.Since(start)
+	changes := limitChanges{}
 	for _, t := range containers {
-		w.inspect(ctx, t, cards, &found)
+		w.mu.Lock()
+		running := t.isRunning()
+		w.mu.Unlock()
+		limits := w.limitsOf(asking, t)
+		w.inspect(t, running, limits, cards, &found)
+		if running {
+			w.planLimits(t, limits, changes)
+		}
 	}
 	for _, c := range cards {
 		if bytes := unaccounted(c.Use); bytes > 0 {
@@ -47,7 +60,9 @@ func (w *Warden) Sweep(ctx context.Context) {
 		}
 	}
 	w.report(found)
-	w.log.WithFields(logrus.Fields{"containers": len(containers), "nvml": inNVML, "own": time.Since(start) - inNVML}).Debug("swept")
+	own := time.Since(start) - inNVML
+	w.applyLimits(ctx, changes)
+	w.log.WithFields(logrus.Fields{"containers": len(containers), "nvml": time.Since(start) - own, "own": own}).Debug("swept")
 }
 
 // readCards leaves out a GPU that does not answer, and goes on with the others.
@@ -63,20 +78,36 @@ func (w *Warden) readCards(ctx context.Context, found *findings) (cards []card) 
 			}
 			continue
 		}
-		use, err := w.gpus.Use(ctx, device.UUID)
-		if err != nil {
-			found.add(nil, device.UUID, noAnswer, "%v", err)
-			continue
-		}
-		cards = append(cards, card{device.UUID, use})
+		cards = append(cards, card{uuid: device.UUID})
 	}
-	return cards
+	var wg sync.WaitGroup
+	for i := range cards {
+		wg.Go(func() { cards[i].Use, cards[i].err = w.gpus.Use(ctx, cards[i].uuid) })
+	}
+	wg.Wait()
+	for _, c := range cards {
+		if c.err != nil {
+			found.add(nil, c.uuid, noAnswer, "%v", c.err)
+		}
+	}
+	return slices.DeleteFunc(cards, func(c card) bool { return c.err != nil })
+}
+
+// isAlive is false for a zombie, which signal 0 still reaches.
+func isAlive(pid int) bool {
+	pidfd, err := unix.PidfdOpen(pid, 0)
+	if err != nil { // it is gone, or this is Linux before 5.3
+		return !errors.Is(unix.Kill(pid, 0), unix.ESRCH)
+	}
+	defer unix.Close(pidfd)
+	exited, _ := unix.Poll([]unix.PollFd{{Fd: int32(pidfd), Events: unix.POLLIN}}, 0) // if in doubt, it lives
+	return exited < 1
 }
 
 func unaccounted(use gpu.Use) uint64 {
 	var owned, overhead uint64 = 0, overheadPerGPU
 	for pid, bytes := range use.ByPID {
-		if pid > 0 && !errors.Is(unix.Kill(pid, 0), unix.ESRCH) { // signal 0 only asks
+		if pid > 0 && isAlive(pid) {
 			owned, overhead = owned+bytes, overhead+overheadPerProcess
 		}
 	}
@@ -95,8 +126,7 @@ func (w *Warden) limitsOf(ctx context.Context, t *tracked) []region.Limit {
 	return limits
 }
 
-func (w *Warden) inspect(ctx context.Context, t *tracked, cards []card, found *findings) {
-	limits := w.limitsOf(ctx, t)
+func (w *Warden) inspect(t *tracked, running bool, limits []region.Limit, cards []card, found *findings) {
 	var ledger *region.Usage
 	if t.Fenced {
 		ledger = w.readLedger(t, limits, found)
@@ -106,6 +136,10 @@ func (w *Warden) inspect(ctx context.Context, t *tracked, cards []card, found *f
 	pids, err := w.cgroups.Procs(t.Owner.Cgroup)
 	if err != nil {
 		found.add(t, gpu.UUID{}, noCgroup, "%v", err)
+	} else if running && len(pids) == 0 {
+		if err := w.cgroups.Find(t.Owner.Cgroup); err != nil {
+			found.add(t, gpu.UUID{}, noCgroup, "it runs, and the sweep cannot see it: %v; set cgroupRoot to the host's cgroups, and run gpufence-nri in the host's cgroup namespace", err)
+		}
 	}
 	for _, c := range cards {
 		held := map[int]uint64{}
@@ -167,26 +201,4 @@ func chargedOn(ledger *region.Usage, uuid gpu.UUID) uint64 {
 		}
 	}
 	return 0
-}
-
-// setDriverLimits is the third line of defence, for drivers that have it.
-func (w *Warden) setDriverLimits(ctx context.Context) {
-	for _, t := range w.matching(func(t *tracked) bool { return t.Running && !t.limited && t.stoppedAt.IsZero() }) {
-		t.limited = true
-		dir, ok := w.cgroups.UnifiedDir(t.Owner.Cgroup)
-		if !ok || w.isAudited(t) {
-			continue
-		}
-		for _, limit := range w.limitsOf(ctx, t) {
-			if err := w.gpus.LimitCgroup(ctx, limit.GPU, dir, limit.Memory); err != nil && !errors.Is(err, errors.ErrUnsupported) {
-				t.log.WithError(fmt.Errorf("%s: %w", dir, err)).Warn("the driver's own limit is not set; the library's still holds")
-			}
-		}
-	}
-}
-
-// isAudited is also true of a container that was created in an audit which has since ended. It has
-// never been shown its budget, so nothing may hold it to that.
-func (w *Warden) isAudited(t *tracked) bool {
-	return w.config.Mode == config.Audit || w.region(t).IsAudited()
 }

@@ -5,6 +5,7 @@ package warden
 
 import (
 	"context"
+	"errors"
 	"maps"
 	"slices"
 	"sync"
@@ -20,7 +21,7 @@ import (
 	"github.com/gpufence/gpufence/internal/region"
 )
 
-// GPUs is the driver, as gpu.Node gives it.
+// GPUs is the driver, as gpu.Node gives it. Each call returns when its context ends.
 type GPUs interface {
 	Devices(context.Context) ([]gpu.Device, error)
 	Use(context.Context, gpu.UUID) (gpu.Use, error)
@@ -37,10 +38,13 @@ type Container struct {
 type tracked struct {
 	Container // Running is guarded by the warden's lock
 	log       *logrus.Entry
-	stoppedAt time.Time   // likewise; zero until it stops
-	limited   bool        // the driver was asked to limit it; the sweep's alone
-	cutting   atomic.Bool // its ledger is being cut back
+	stoppedAt time.Time                // likewise; zero until it stops
+	limited   map[gpu.UUID]driverLimit // Run's alone
+	cutting   atomic.Bool              // its ledger is being cut back
 }
+
+// isRunning needs the warden's lock.
+func (t *tracked) isRunning() bool { return t.Running && t.stoppedAt.IsZero() }
 
 // Warden is safe for concurrent use, and none of its methods but Run waits for NVML or a container.
 type Warden struct {
@@ -51,6 +55,7 @@ type Warden struct {
 	log     logrus.FieldLogger
 
 	mu         sync.Mutex
+	adapter    string // whose regions it releases; from Adopt
 	containers map[string]*tracked
 
 	stopped, started chan struct{}
@@ -120,7 +125,7 @@ func (w *Warden) Stopped(id string) {
 	defer w.mu.Unlock()
 	if t := w.containers[id]; t != nil {
 		w.stop(t)
-	} else if owner, err := w.fencer.Store.Region(id).Owner(); err == nil {
+	} else if owner, err := w.fencer.Store.Region(id).Owner(); err == nil && owner.Adapter == w.adapter {
 		w.stop(w.addOrphan(owner))
 	}
 }
@@ -141,6 +146,7 @@ func (w *Warden) stop(t *tracked) {
 func (w *Warden) Adopt(adapter, runtime string, living []Container) error {
 	w.mu.Lock()
 	defer w.mu.Unlock()
+	w.adapter = adapter
 	before := maps.Clone(w.containers)
 	for _, c := range living {
 		w.add(c)
@@ -159,7 +165,7 @@ func (w *Warden) Adopt(adapter, runtime string, living []Container) error {
 		}
 	}
 	wake(w.started)
-	return w.fencer.Store.RemoveScratch()
+	return errors.Join(w.fencer.Store.RemoveScratch(), w.removeOrphanMarks(runtime))
 }
 
 // matching returns some of the containers. The test runs under the lock.

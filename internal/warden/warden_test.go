@@ -22,24 +22,43 @@ import (
 type fakeGPUs struct {
 	use     gpu.Use
 	hung    chan struct{} // if set, NVML never answers, and says so here
+	stuck   bool          // a GPU that never answers comes first
+	refusal error         // of LimitCgroup
 	limited []string
 }
 
-var uuid = gpu.UUID{1}
+var uuid, stuckUUID = gpu.UUID{1}, gpu.UUID{2}
 
 func (f *fakeGPUs) Devices(ctx context.Context) ([]gpu.Device, error) {
 	if f.hung != nil {
 		f.hung <- struct{}{}
 		<-ctx.Done()
+		return nil, ctx.Err()
 	}
-	return []gpu.Device{{UUID: uuid, Total: 16 * size.GiB}}, nil
+	devices := []gpu.Device{{UUID: uuid, Total: 16 * size.GiB, Usable: 16 * size.GiB}}
+	if f.stuck {
+		return append([]gpu.Device{{UUID: stuckUUID, Minor: 1, Total: size.GiB}}, devices...), nil
+	}
+	return devices, nil
 }
 
-func (f *fakeGPUs) Use(context.Context, gpu.UUID) (gpu.Use, error) { return f.use, nil }
+func answer(ctx context.Context, asked gpu.UUID) error {
+	if asked == stuckUUID {
+		<-ctx.Done()
+	}
+	return ctx.Err()
+}
 
-func (f *fakeGPUs) LimitCgroup(_ context.Context, _ gpu.UUID, dir string, bytes uint64) error {
+func (f *fakeGPUs) Use(ctx context.Context, asked gpu.UUID) (gpu.Use, error) {
+	return f.use, answer(ctx, asked)
+}
+
+func (f *fakeGPUs) LimitCgroup(ctx context.Context, asked gpu.UUID, dir string, bytes uint64) error {
+	if err := answer(ctx, asked); err != nil {
+		return err
+	}
 	f.limited = append(f.limited, fmt.Sprint(filepath.Base(dir), " ", size.Format(bytes)))
-	return nil
+	return f.refusal
 }
 
 type bench struct {
