@@ -14,7 +14,6 @@ import (
 	"strings"
 	"time"
 
-	"github.com/containerd/nri/pkg/api"
 	"github.com/sirupsen/logrus"
 	"sigs.k8s.io/yaml"
 
@@ -71,18 +70,29 @@ func (c *Config) Set(key, value string) error { return c.setters()[key](value) }
 func Default() Config {
 	return Config{
 		StateDir:      region.DefaultStateDir(),
-		LibraryDir:    "/var/lib/gpufence",
+		LibraryDir:    defaultLibraryDir(),
 		Injection:     request.InjectFile,
 		Mode:          Enforce,
 		ManagedMemory: region.ManagedCharge,
 		OverLimit:     Report,
 		SweepInterval: 5 * time.Second,
 		CgroupRoot:    "/sys/fs/cgroup",
-		NRISocket:     api.DefaultSocketPath,
+		NRISocket:     "/var/run/nri/nri.sock",
 		NRIIndex:      "90", // after plugins that add devices
 		LogLevel:      logrus.InfoLevel,
 		LogFormat:     "text",
 	}
+}
+
+// defaultLibraryDir avoids /dev/shm, which is often mounted noexec.
+func defaultLibraryDir() string {
+	if !region.IsRootless() {
+		return "/var/lib/gpufence"
+	}
+	if state := region.DefaultStateDir(); !strings.HasPrefix(state, "/dev/shm/") {
+		return filepath.Join(state, "lib")
+	}
+	return fmt.Sprintf("/var/tmp/gpufence-%d", region.UserID())
 }
 
 // setters maps each key to the function that checks and stores its value.
@@ -110,7 +120,7 @@ func (c *Config) setters() map[string]func(string) error {
 			return err
 		},
 		"nriIndex": func(value string) error {
-			if c.NRIIndex = fmt.Sprintf("%02s", value); api.CheckPluginIndex(c.NRIIndex) != nil {
+			if c.NRIIndex = fmt.Sprintf("%02s", value); len(c.NRIIndex) != 2 || strings.Trim(c.NRIIndex, "0123456789") != "" {
 				return errors.New("write a number from 0 to 99")
 			}
 			return nil
@@ -143,7 +153,8 @@ func oneOf[T ~string](target *T, choices ...T) func(string) error {
 	}
 }
 
-// Load reads the file at path or, if path is empty, the one at DefaultPath if it exists.
+// Load reads the file at path or, if path is empty, the one at DefaultPath if it exists. The
+// directories in a file are its owner's: other users keep their own.
 func Load(path string) (Config, error) {
 	optional := path == ""
 	if optional {
@@ -153,7 +164,11 @@ func Load(path string) (Config, error) {
 	if err != nil && (!optional || !errors.Is(err, fs.ErrNotExist)) {
 		return Config{}, fmt.Errorf("read the configuration: %w", err)
 	}
-	return Parse(fmt.Sprintf("%q", path), content)
+	config, err := Parse(fmt.Sprintf("%q", path), content)
+	if err == nil && region.IsRootless() && !region.Owns(path) {
+		config.StateDir, config.LibraryDir = region.DefaultStateDir(), defaultLibraryDir()
+	}
+	return config, err
 }
 
 var laterDocument = regexp.MustCompile(`(?m)^[^#\s%-].*\n(?:.*\n)*?(?:---|\.\.\.)\s(?:.*\n)*?[ \t]*[^#\s]`)

@@ -13,13 +13,13 @@ import (
 
 func TestTheShippedFileHasEveryKeyAtItsDefault(t *testing.T) {
 	const path = "../../configs/gpufence.yaml"
-	got, err := Load(path)
+	content, _ := os.ReadFile(path)
+	got, err := Parse(path, content)
 	want := Default()
-	want.StateDir = "/run/gpufence" // root's
+	want.StateDir, want.LibraryDir = "/run/gpufence", "/var/lib/gpufence" // root's
 	if got != want || err != nil {
 		t.Errorf("got %+v, %v; want %+v", got, err, want)
 	}
-	content, _ := os.ReadFile(path)
 	for key := range got.setters() {
 		if lineOf(content, key) == "" {
 			t.Errorf("%s is not described", key)

@@ -137,6 +137,11 @@ func (p *Publisher) Publish() (string, error) {
 	if err != nil {
 		return "", err
 	}
+	if region.IsRootless() { // the directory may be in a place that all users share
+		if err := region.MakePrivate(p.Dir); err != nil {
+			return "", fmt.Errorf("keep the library: %w; remove that, or set libraryDir", err)
+		}
+	}
 	sum := sha256.Sum256(lib.content)
 	path := filepath.Join(p.Dir, fmt.Sprintf("libgpufence-%x.so", sum[:8]))
 	if err := Place(path, lib.content, 0o555); err != nil {

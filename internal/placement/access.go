@@ -12,6 +12,7 @@ import (
 
 	"github.com/gpufence/gpufence/internal/gpu"
 	"github.com/gpufence/gpufence/internal/inject"
+	"github.com/gpufence/gpufence/internal/region"
 )
 
 const (
@@ -40,6 +41,13 @@ func AccessOf(devices []specs.LinuxDevice, mounts []specs.Mount, env []string) A
 			access.minors = append(access.minors, int(device.Minor))
 		}
 	}
+	for _, mount := range mounts { // rootless podman mounts the nodes that it cannot make
+		if digits, ok := strings.CutPrefix(path.Clean(mount.Source), "/dev/nvidia"); ok {
+			if minor, err := strconv.ParseUint(digits, 10, 8); err == nil && minor < firstControlMinor {
+				access.minors = append(access.minors, int(minor))
+			}
+		}
+	}
 	if len(access.minors) > 0 {
 		return access
 	}
@@ -55,6 +63,15 @@ func AccessOf(devices []specs.LinuxDevice, mounts []specs.Mount, env []string) A
 		if name = strings.TrimSpace(name); name != "" && name != "none" && name != "void" {
 			access.names = append(access.names, name)
 		}
+	}
+	return access
+}
+
+// AccessTo is the access of a container that has these limits.
+func AccessTo(limits []region.Limit) Access {
+	var access Access
+	for _, limit := range limits {
+		access.names = append(access.names, limit.GPU.String())
 	}
 	return access
 }

@@ -18,6 +18,7 @@ type Owner struct {
 	Runtime string         `json:"runtime,omitempty"` // tells apart runtimes that share an adapter
 	Cgroup  string         `json:"cgroup,omitempty"`  // as in the OCI spec
 	Source  request.Source `json:"source"`
+	Init    Process        `json:"init,omitzero"` // for adapters that have no daemon to ask
 }
 
 // Owner reads whose the region is.
@@ -31,4 +32,17 @@ func (r Region) Owner() (Owner, error) {
 		return Owner{}, fmt.Errorf("read %q: %w", r.Path(ownerFile), err)
 	}
 	return owner, nil
+}
+
+// SetOwner replaces the region's owner in one step.
+func (r Region) SetOwner(owner Owner) error {
+	notes, err := json.Marshal(owner)
+	if err != nil {
+		return err
+	}
+	next := r.Path(ownerFile + ".new")
+	if err := writeFile(next, notes, 0o600); err != nil {
+		return err
+	}
+	return os.Rename(next, r.Path(ownerFile))
 }

@@ -10,7 +10,6 @@ import (
 	"regexp"
 	"slices"
 	"strings"
-	"syscall"
 
 	"golang.org/x/sys/unix"
 )
@@ -20,18 +19,6 @@ const scratchPrefix = ".scratch-"
 // Store is a directory of regions.
 type Store struct {
 	dir string
-}
-
-// DefaultStateDir returns the state directory of the calling user, on a tmpfs.
-func DefaultStateDir() string {
-	if os.Geteuid() == 0 {
-		return "/run/gpufence"
-	}
-	// su and sudo can leave the variable pointing at another user's directory.
-	if dir := os.Getenv("XDG_RUNTIME_DIR"); filepath.IsAbs(dir) && checkPrivate(dir) == nil {
-		return filepath.Join(dir, "gpufence")
-	}
-	return fmt.Sprintf("/dev/shm/gpufence-%d", os.Geteuid())
 }
 
 // NewStore returns the store under stateDir. Nothing is made until a region is.
@@ -69,7 +56,7 @@ func (s Store) Create(owner Owner, limits []Limit, policy Policy) (Region, error
 
 func (s Store) create(region Region, owner Owner, limits []Limit, policy Policy) error {
 	for _, dir := range []string{filepath.Dir(s.dir), s.dir} {
-		if err := makePrivate(dir); err != nil {
+		if err := MakePrivate(dir); err != nil {
 			return err
 		}
 	}
@@ -89,8 +76,8 @@ func (s Store) create(region Region, owner Owner, limits []Limit, policy Policy)
 	return os.Rename(scratch, region.Dir)
 }
 
-// makePrivate makes a directory that others can pass through but neither list nor change.
-func makePrivate(dir string) error {
+// MakePrivate makes a directory that others can pass through but neither list nor change.
+func MakePrivate(dir string) error {
 	if _, err := os.Lstat(dir); errors.Is(err, fs.ErrNotExist) {
 		if err := os.MkdirAll(dir, 0o711); err != nil {
 			return err
@@ -110,7 +97,7 @@ func checkPrivate(dir string) error {
 		if err != nil {
 			return err
 		}
-		if sys, ok := info.Sys().(*syscall.Stat_t); !ok || int(sys.Uid) != os.Geteuid() {
+		if !isOwn(info) {
 			return fmt.Errorf("%q belongs to another user", dir)
 		}
 		if info.IsDir() && info.Mode()&0o002 != 0 {
