@@ -1,0 +1,123 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+
+	"github.com/urfave/cli/v3"
+
+	"github.com/gpufence/gpufence/internal/cdi"
+	"github.com/gpufence/gpufence/internal/config"
+	"github.com/gpufence/gpufence/internal/ocihook"
+)
+
+func cdiCommand() *cli.Command {
+	return &cli.Command{
+		Name:        "cdi",
+		Usage:       "write CDI devices that stand for limits",
+		Description: "Give a container one beside its GPU, as in: --device nvidia.com/gpu=0 --device gpufence.io/memory=4Gi",
+		Flags: []cli.Flag{
+			&cli.StringFlag{Name: "dir", TakesFile: true, Value: cdi.DefaultDir, Usage: "the `DIR` of CDI specs"},
+			&cli.StringFlag{Name: "hook", TakesFile: true, Usage: "the `PATH` of " + ocihook.Name + " (default: as the specs have it, beside gpufence, or on PATH)"},
+			&cli.StringFlag{Name: "config", TakesFile: true, Usage: "the configuration `FILE` that the hook is to read (default: as the specs have it, or " + config.DefaultPath + ")"},
+		},
+		Commands: []*cli.Command{{
+			Name:         "generate",
+			Usage:        "write a ladder of gpufence.io/memory and gpufence.io/milligpu devices",
+			OnUsageError: usageError,
+			Action:       cdiGenerate,
+		}, {
+			Name:         "add",
+			Usage:        "add devices of other sizes",
+			ArgsUsage:    "SIZE|milligpu=N...",
+			OnUsageError: usageError,
+			Action:       cdiAdd,
+		}},
+		HideHelpCommand: true,
+		OnUsageError:    usageError,
+		Action: func(ctx context.Context, cmd *cli.Command) error {
+			if cmd.Args().Present() {
+				return usageError(ctx, cmd, fmt.Errorf("unknown command %q", cmd.Args().First()), true)
+			}
+			return cli.ShowSubcommandHelp(cmd)
+		},
+	}
+}
+
+func cdiGenerate(_ context.Context, cmd *cli.Command) error {
+	if cmd.Args().Present() {
+		return fmt.Errorf("unexpected argument %q; add a size with gpufence cdi add", cmd.Args().First())
+	}
+	dir, program, err := cdiTarget(cmd)
+	if err != nil {
+		return err
+	}
+	devices, err := dir.Generate(program)
+	if err == nil {
+		printCDIDevices(devices)
+	}
+	return err
+}
+
+func cdiAdd(_ context.Context, cmd *cli.Command) error {
+	if !cmd.Args().Present() {
+		return errors.New("add needs a size, as in: gpufence cdi add 6Gi milligpu=150")
+	}
+	var devices []cdi.Device
+	for _, arg := range cmd.Args().Slice() {
+		device, err := cdi.ParseDevice(arg)
+		if err != nil {
+			return err
+		}
+		devices = append(devices, device)
+	}
+	dir, program, err := cdiTarget(cmd)
+	if err != nil {
+		return err
+	}
+	if err = dir.Add(program, devices...); err == nil {
+		printCDIDevices(devices)
+	}
+	return err
+}
+
+func printCDIDevices(devices []cdi.Device) {
+	for _, device := range devices {
+		fmt.Println(device)
+	}
+}
+
+// cdiTarget checks now what would otherwise fail each container later.
+func cdiTarget(cmd *cli.Command) (cdi.Dir, ocihook.Program, error) {
+	dir := cdi.Dir(cmp.Or(cmd.String("dir"), cdi.DefaultDir))
+	program := dir.Program()
+	places := []string{cmd.String("hook")}
+	if places[0] == "" {
+		self, _ := os.Executable() // the other places remain
+		places = []string{program.Path, filepath.Join(filepath.Dir(self), ocihook.Name), ocihook.Name}
+	}
+	var err error
+	for _, place := range places {
+		if program.Path, err = exec.LookPath(place); err == nil {
+			program.Path, err = filepath.Abs(program.Path)
+			break
+		}
+	}
+	if err != nil {
+		return dir, program, fmt.Errorf("find the hook: %w; give the path of %s with --hook", err, ocihook.Name)
+	}
+	if cmd.IsSet("config") {
+		program.Config = cmd.String("config")
+	}
+	if program.Config != "" {
+		if program.Config, err = filepath.Abs(program.Config); err == nil {
+			_, err = config.Load(program.Config)
+		}
+	}
+	return dir, program, err
+}

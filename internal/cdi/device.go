@@ -1,0 +1,61 @@
+// Package cdi writes the CDI specs whose devices stand for limits.
+package cdi
+
+import (
+	"errors"
+	"fmt"
+	"strings"
+
+	"tags.cncf.io/container-device-interface/pkg/parser"
+
+	"github.com/gpufence/gpufence/internal/request"
+)
+
+const (
+	vendor   = "gpufence.io"
+	memory   = "memory"
+	milligpu = "milligpu"
+)
+
+// ladders are the devices that are always there, by class.
+var ladders = map[string][]string{
+	memory:   strings.Fields("1Gi 2Gi 4Gi 8Gi 10Gi 12Gi 16Gi 20Gi 24Gi 32Gi 40Gi 48Gi 64Gi 80Gi"),
+	milligpu: strings.Fields("50 100 125 200 250 300 333 400 500 600 700 750 800 900 1000"),
+}
+
+// Device is a CDI device. It asks for what the annotation CLASS.gpufence.io=NAME does.
+type Device struct {
+	class, name string
+}
+
+func (d Device) String() string { return parser.QualifiedName(vendor, d.class, d.name) }
+
+func (d Device) key() string { return d.class + "." + vendor }
+
+// ParseDevice reads 6Gi, memory=6Gi, milligpu=150 or a qualified name.
+func ParseDevice(text string) (Device, error) {
+	device := Device{memory, text}
+	if class, name, ok := strings.Cut(text, "="); ok {
+		device = Device{strings.TrimPrefix(strings.ToLower(strings.TrimSpace(class)), vendor+"/"), name}
+	}
+	if ladders[device.class] == nil {
+		return Device{}, fmt.Errorf("%.120q: write a size such as 6Gi, or a share such as %s=150", text, milligpu)
+	}
+	req, err := request.Annotations{Container: map[string]string{device.key(): device.name}}.Request()
+	if err != nil {
+		return Device{}, err
+	}
+	source := request.Source{Key: device.key(), Value: device.name}
+	device.name = strings.Join(strings.Fields(device.name), "")
+	switch {
+	case req.IsEmpty():
+		err = errors.New("that is no limit; a container with no device of ours has none already")
+	case strings.Contains(device.name, "%"):
+		err = fmt.Errorf("a CDI name cannot hold %%; write bytes, or thousandths of a GPU as in %s=250", milligpu)
+	case parser.ValidateDeviceName(device.name) != nil:
+		err = errors.New("a CDI name starts with a digit or letter; write it as in 0.5Gi or 150")
+	default:
+		return device, nil
+	}
+	return Device{}, source.Wrap(err)
+}

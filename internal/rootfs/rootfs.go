@@ -1,0 +1,124 @@
+// Package rootfs adds mounts to a container that its runtime is still creating.
+package rootfs
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path"
+	"runtime"
+
+	pathrs "github.com/cyphar/filepath-securejoin/pathrs-lite"
+	specs "github.com/opencontainers/runtime-spec/specs-go"
+	"golang.org/x/sys/unix"
+)
+
+var errUnprepared = errors.New("the runtime has not prepared the container's root in a mount namespace of its own; use runc or crun")
+
+// Bind mounts files under root, in the mount namespace of a process that has yet to pivot into it.
+// It keeps the caller's own identity, so it also serves a container that has a user namespace.
+func Bind(pid int, root string, mounts []specs.Mount) error {
+	done := make(chan error)
+	go func() {
+		runtime.LockOSThread() // for good: the thread ends with the goroutine
+		done <- bindAll(pid, root, mounts)
+	}()
+	return <-done
+}
+
+func bindAll(pid int, root string, mounts []specs.Mount) error {
+	if err := enter(pid); err != nil {
+		return fmt.Errorf("enter the container: %w", err)
+	}
+	dir, err := os.OpenFile(root, unix.O_PATH|unix.O_DIRECTORY, 0)
+	if err != nil {
+		return err
+	}
+	defer dir.Close()
+	// Under a runtime that makes the container elsewhere, such as in a VM, our mounts would fence nothing.
+	if !hasProc(dir) {
+		return errUnprepared
+	}
+	for _, mount := range mounts {
+		if err := bind(dir, mount); err != nil {
+			return fmt.Errorf("mount %s in the container: %w; it must be a file, or its directory writable", mount.Destination, err)
+		}
+	}
+	return nil
+}
+
+// enter moves this thread alone.
+func enter(pid int) error {
+	theirs, err := os.Open(fmt.Sprintf("/proc/%d/ns/mnt", pid))
+	if err != nil {
+		return err
+	}
+	defer theirs.Close()
+	their, theirErr := theirs.Stat()
+	our, err := os.Stat("/proc/thread-self/ns/mnt")
+	if err := errors.Join(theirErr, err); err != nil {
+		return err
+	}
+	if os.SameFile(our, their) {
+		return errUnprepared
+	}
+	if err := unix.Unshare(unix.CLONE_FS); err != nil {
+		return os.NewSyscallError("unshare", err)
+	}
+	return os.NewSyscallError("setns", unix.Setns(int(theirs.Fd()), unix.CLONE_NEWNS))
+}
+
+func hasProc(root *os.File) bool {
+	proc, err := pathrs.OpenatInRoot(root, "proc")
+	if err != nil {
+		return false
+	}
+	defer proc.Close()
+	var stat unix.Statfs_t
+	return unix.Fstatfs(int(proc.Fd()), &stat) == nil && stat.Type == unix.PROC_SUPER_MAGIC
+}
+
+// bind works through descriptors, so that no link in the image or in a volume leads out of the root.
+// A link at the destination itself is covered, not followed.
+func bind(root *os.File, mount specs.Mount) error {
+	dir, err := pathrs.MkdirAllHandle(root, path.Dir(mount.Destination), 0o755)
+	if err != nil {
+		return err
+	}
+	defer dir.Close()
+	name := path.Base(mount.Destination)
+	if err := unix.Mknodat(int(dir.Fd()), name, unix.S_IFREG|0o644, 0); err != nil && !errors.Is(err, unix.EEXIST) {
+		return err
+	}
+	if err := mountAt(dir, name, mount.Source, unix.MS_BIND); err != nil {
+		return err
+	}
+	flags, err := flagsOf(mount)
+	if err != nil {
+		return err
+	}
+	return mountAt(dir, name, "", unix.MS_BIND|unix.MS_REMOUNT|flags)
+}
+
+func mountAt(dir *os.File, name, source string, flags uintptr) error {
+	target, err := unix.Openat(int(dir.Fd()), name, unix.O_PATH|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(target)
+	return unix.Mount(source, fmt.Sprintf("/proc/thread-self/fd/%d", target), "", flags, "")
+}
+
+// flagsOf adds a mount's options to the flags of its source, which a user namespace may not drop.
+func flagsOf(mount specs.Mount) (uintptr, error) {
+	var stat unix.Statfs_t
+	if err := unix.Statfs(mount.Source, &stat); err != nil {
+		return 0, err
+	}
+	// statfs and mount give these the same bits. A remount that names no atime flag keeps those.
+	flags := uintptr(stat.Flags) & (unix.MS_RDONLY | unix.MS_NOSUID | unix.MS_NODEV | unix.MS_NOEXEC)
+	for _, option := range mount.Options {
+		flags |= map[string]uintptr{"ro": unix.MS_RDONLY, "nosuid": unix.MS_NOSUID, "nodev": unix.MS_NODEV, "noexec": unix.MS_NOEXEC}[option]
+	}
+	return flags, nil
+}
