@@ -20,12 +20,14 @@ import (
 func runCommand() *cli.Command {
 	return &cli.Command{
 		Name:      "run",
-		Usage:     "run a command under a GPU memory limit",
-		UsageText: "gpufence run --memory SIZE [--] COMMAND [ARG...]",
-		Description: "The command and its children share the limit, which applies to each GPU.\n" +
+		Usage:     "run a command under a GPU memory limit and compute share",
+		UsageText: "gpufence run [--memory SIZE] [--compute SHARE] [--milligpu N] [--] COMMAND [ARG...]",
+		Description: "The command and its children share the limits, which apply to each GPU.\n" +
 			"The exit status is the command's; 125 to 127 mean that it did not start.",
 		Flags: []cli.Flag{
 			&cli.StringFlag{Name: "memory", OnlyOnce: true, Usage: "the limit on each GPU, contexts included: a `SIZE` such as 4Gi, 512Mi, 25% or none"},
+			&cli.StringFlag{Name: "compute", OnlyOnce: true, Usage: "a cap on each GPU's time: a `SHARE` such as 30%, or none"},
+			&cli.StringFlag{Name: "milligpu", OnlyOnce: true, Usage: "`N` thousandths of each GPU's memory and time; --memory and --compute override their half"},
 			&cli.StringFlag{Name: "managed-memory", Value: string(region.ManagedCharge), Usage: "the `POLICY` for cuMemAllocManaged: charge, allow or deny"},
 			&cli.BoolFlag{Name: "audit", Usage: "say what would be refused, and refuse nothing"},
 			&cli.StringFlag{Name: "library", TakesFile: true, Usage: "the `PATH` of libgpufence.so (default: beside gpufence, or in lib/gpufence)"},
@@ -40,10 +42,11 @@ func runCommand() *cli.Command {
 
 func run(ctx context.Context, cmd *cli.Command) error {
 	argv := cmd.Args().Slice()
-	if !cmd.IsSet("memory") || len(argv) == 0 {
+	sources := sourcesFrom(cmd)
+	if sources == (request.Sources{}) || len(argv) == 0 {
 		return errors.New("run needs a limit and a command, as in: gpufence run --memory 4Gi -- python3 train.py")
 	}
-	req, err := request.Memory(request.Source{Key: "--memory", Value: cmd.String("memory"), Aimed: true})
+	req, err := sources.Request()
 	if err != nil {
 		return err
 	}
@@ -74,6 +77,16 @@ func run(ctx context.Context, cmd *cli.Command) error {
 	}
 	status, err := signals.Run(argv, env)
 	return exit{status, err}
+}
+
+func sourcesFrom(cmd *cli.Command) request.Sources {
+	flag := func(name string) request.Source {
+		if !cmd.IsSet(name) {
+			return request.Source{}
+		}
+		return request.Source{Key: "--" + name, Value: cmd.String(name), Aimed: true}
+	}
+	return request.Sources{Memory: flag("memory"), Compute: flag("compute"), Milligpu: flag("milligpu")}
 }
 
 func settingsFrom(cmd *cli.Command) (config.Config, error) {

@@ -35,15 +35,17 @@ struct region_header {
 
 struct gpu_limits {
     uint8_t uuid[UUID_SIZE];
-    word memory; // bytes
-    word reserved[5];
+    word memory;  // bytes
+    word compute; // thousandths of the GPU's time; 0 is no cap
+    word reserved[4];
 };
 
 struct limits {
     struct region_header header;
     word audit;   // not 0: count and report, but refuse and rewrite nothing
     word managed; // an enum managed_policy
-    word reserved[4];
+    word lend;    // not 0: a share may use time that nobody else wants
+    word reserved[3];
     struct gpu_limits gpus[REGION_GPUS];
     word reserved_tail[248];
 };
@@ -56,13 +58,40 @@ struct account {
     word managed;
 };
 
+enum blindness {
+    BLIND_UNTIMED = 1,   // launches could not be timed
+    BLIND_UNSAMPLED = 2, // the card's utilisation could not be read
+};
+
+// The compute budget that a container's processes share on one GPU. Times are in nanoseconds, and
+// instants are CLOCK_MONOTONIC's. All zero is a valid start.
+struct pace {
+    word gpu_time;
+    word throttled;
+    word blind;      // enum blindness
+    word paid_until; // the work launched so far is within the share from this instant on
+    word timed;      // gpu_time before the correction by `scale`
+    word scale;      // in 1/1024; 0 stands for 1024
+    word loan;       // thousandths on top of the share
+    word crowded;    // not 0: another process has used the GPU of late
+    word shy_until;  // no loan before this
+    word polled_at;  // this and the rest belong to whoever reads the utilisation
+    word last_sample;
+    word timed_at_poll;
+    word recent_busy;
+    word recent_timed;
+    word reserved[2];
+};
+
 struct gpu_ledger {
     word head; // the latest reservation: its slot's new `granted` << HEAD_SLOT_BITS | the slot
     word peak;
     word refusals;
     word last_refused;
     word reclaimed;
-    word reserved[507];
+    word reserved[3];
+    struct pace pace;
+    word reserved_tail[488];
     struct account accounts[REGION_SLOTS];
 };
 

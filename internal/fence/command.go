@@ -59,7 +59,7 @@ func (f *Fencer) admitCommand(ctx context.Context, name string, req request.Requ
 	if err != nil {
 		return nil, err
 	}
-	limits, leftOut, err := placement.LimitsWherePossible(req.Memory, devices)
+	limits, leftOut, err := placement.LimitsWherePossible(req, devices)
 	if err != nil {
 		return nil, err
 	}

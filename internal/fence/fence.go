@@ -105,7 +105,7 @@ func (f *Fencer) Limits(ctx context.Context, c Container) ([]region.Limit, error
 	if err != nil {
 		return nil, err
 	}
-	return placement.Limits(c.Request.Memory, devices)
+	return placement.Limits(c.Request, devices)
 }
 
 func (f *Fencer) gpus(ctx context.Context, access placement.Access) ([]gpu.Device, error) {

@@ -12,6 +12,7 @@ import (
 
 	"github.com/gpufence/gpufence/internal/region"
 	"github.com/gpufence/gpufence/internal/request"
+	"github.com/gpufence/gpufence/internal/size"
 )
 
 // Paths inside a container.
@@ -84,10 +85,14 @@ func (f Fence) describe() []string {
 	for i, limit := range f.Limits {
 		uuids[i], memory[i] = limit.GPU.String(), limit.Memory
 	}
-	return []string{
-		"GPUFENCE_MEMORY_LIMIT=" + strconv.FormatUint(slices.Min(memory), 10),
-		"GPUFENCE_DEVICES=" + strings.Join(uuids, ","),
+	var env []string
+	if least := slices.Min(memory); least != size.Unlimited {
+		env = append(env, "GPUFENCE_MEMORY_LIMIT="+strconv.FormatUint(least, 10))
 	}
+	if share := f.Limits[0].Compute; share != 0 {
+		env = append(env, "GPUFENCE_COMPUTE_LIMIT="+request.FormatCompute(share))
+	}
+	return append(env, "GPUFENCE_DEVICES="+strings.Join(uuids, ","))
 }
 
 func bind(source, destination string, options ...string) specs.Mount {

@@ -6,6 +6,7 @@ import (
 
 	"github.com/gpufence/gpufence/internal/gpu"
 	"github.com/gpufence/gpufence/internal/region"
+	"github.com/gpufence/gpufence/internal/request"
 	"github.com/gpufence/gpufence/internal/size"
 )
 
@@ -14,23 +15,27 @@ import (
 const overhead = 32 * size.MiB
 
 // Limits works out the limit on each of a container's GPUs.
-func Limits(memory size.Size, devices []gpu.Device) ([]region.Limit, error) {
+func Limits(req request.Request, devices []gpu.Device) ([]region.Limit, error) {
+	if req.WholeGPUs != 0 && req.WholeGPUs != len(devices) {
+		return nil, fmt.Errorf("milligpu stands for %d whole GPUs, and the container has %d; give it as many, or write %d", req.WholeGPUs, len(devices), len(devices)*request.WholeGPU)
+	}
 	limits := make([]region.Limit, len(devices))
 	for i, device := range devices {
-		bytes, err := limitOn(memory, device)
+		bytes, err := limitOn(req.Memory, device)
 		if err != nil {
 			return nil, fmt.Errorf("%s: %w", device, err)
 		}
-		limits[i] = region.Limit{GPU: device.UUID, Memory: bytes}
+		limits[i] = region.Limit{GPU: device.UUID, Memory: bytes, Compute: req.Compute}
 	}
 	return limits, nil
 }
 
 // LimitsWherePossible is Limits for a workload that did not choose its GPUs. Those that cannot take
 // the limit are left out, with the reason, unless that leaves none.
-func LimitsWherePossible(memory size.Size, devices []gpu.Device) (limits []region.Limit, leftOut []error, err error) {
+func LimitsWherePossible(req request.Request, devices []gpu.Device) (limits []region.Limit, leftOut []error, err error) {
+	req.WholeGPUs = 0
 	for i := range devices {
-		one, err := Limits(memory, devices[i:i+1])
+		one, err := Limits(req, devices[i:i+1])
 		if limits = append(limits, one...); err != nil {
 			leftOut = append(leftOut, err)
 		}
@@ -44,6 +49,9 @@ func LimitsWherePossible(memory size.Size, devices []gpu.Device) (limits []regio
 func limitOn(memory size.Size, device gpu.Device) (uint64, error) {
 	if device.Problem != nil {
 		return 0, device.Problem
+	}
+	if memory.IsNone() {
+		return size.Unlimited, nil
 	}
 	if memory.Share == 0 {
 		if memory.Bytes > device.Total {

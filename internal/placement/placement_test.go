@@ -10,6 +10,7 @@ import (
 	specs "github.com/opencontainers/runtime-spec/specs-go"
 
 	"github.com/gpufence/gpufence/internal/gpu"
+	"github.com/gpufence/gpufence/internal/request"
 	"github.com/gpufence/gpufence/internal/size"
 )
 
@@ -57,7 +58,7 @@ func TestAccess(t *testing.T) {
 }
 
 func TestLimits(t *testing.T) {
-	limits, err := Limits(size.Size{Share: size.Whole / 2}, machine[:2])
+	limits, err := Limits(request.Request{Memory: size.Size{Share: size.Whole / 2}}, machine[:2])
 	if err != nil || limits[0].Memory != 7680*size.MiB-overhead || limits[1].Memory != 3584*size.MiB-overhead || limits[1].GPU != machine[1].UUID {
 		t.Errorf("half of each card: got %v, %v", limits, err)
 	}
@@ -66,7 +67,7 @@ func TestLimits(t *testing.T) {
 		"GPU 0: that share of 15Gi leaves nothing":                    {Share: 1},
 		"GPU 2: broken": {Bytes: 8 * size.GiB},
 	} {
-		if _, err := Limits(memory, machine); err == nil || !strings.Contains(err.Error(), want) {
+		if _, err := Limits(request.Request{Memory: memory}, machine); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%v: got %v; want %q", memory, err, want)
 		}
 	}

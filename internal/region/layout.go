@@ -23,6 +23,9 @@ const (
 	pageSize      = 4096
 	headSlotBits  = 10
 
+	blindUntimed   = 1
+	blindUnsampled = 2
+
 	limitsMagic = "GPUFLIMS"
 	ledgerMagic = "GPUFLEDG"
 )
@@ -34,16 +37,18 @@ type regionHeader struct {
 }
 
 type gpuLimits struct {
-	UUID   gpu.UUID
-	Memory uint64
-	_      [5]uint64
+	UUID    gpu.UUID
+	Memory  uint64
+	Compute uint64
+	_       [4]uint64
 }
 
 type limits struct {
 	Header  regionHeader
 	Audit   uint64
 	Managed uint64
-	_       [4]uint64
+	Lend    uint64
+	_       [3]uint64
 	GPUs    [maxGPUs]gpuLimits
 	_       [248]uint64
 }
@@ -55,13 +60,23 @@ type account struct {
 	Managed  uint64
 }
 
+// pace names only what the host reads. The rest is the controller's.
+type pace struct {
+	GPUTime   uint64
+	Throttled uint64
+	Blind     uint64
+	_         [13]uint64
+}
+
 type gpuLedger struct {
 	Head        uint64
 	Peak        uint64
 	Refusals    uint64
 	LastRefused uint64
 	Reclaimed   uint64
-	_           [507]uint64
+	_           [3]uint64
+	Pace        pace
+	_           [488]uint64
 	Accounts    [maxSlots]account
 }
 

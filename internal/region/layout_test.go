@@ -19,6 +19,7 @@ func TestGoAndCAgree(t *testing.T) {
 	checks := []string{
 		fmt.Sprint("REGION_VERSION == ", formatVersion), fmt.Sprint("REGION_PAGE == ", pageSize),
 		fmt.Sprint("HEAD_SLOT_BITS == ", headSlotBits), "1 << HEAD_SLOT_BITS == REGION_SLOTS",
+		fmt.Sprint("BLIND_UNTIMED == ", blindUntimed), fmt.Sprint("BLIND_UNSAMPLED == ", blindUnsampled),
 	}
 	for name, value := range map[string]string{"REGION_DIR": MountDir, "REGION_ENV": Env, "LIMITS_MAGIC": limitsMagic, "LEDGER_MAGIC": ledgerMagic} {
 		checks = append(checks, fmt.Sprintf("!__builtin_strcmp(%s, %q)", name, value))
@@ -26,7 +27,7 @@ func TestGoAndCAgree(t *testing.T) {
 	for i, policy := range managedPolicies {
 		checks = append(checks, fmt.Sprintf("MANAGED_%s == %d", strings.ToUpper(string(policy)), i))
 	}
-	for _, value := range []any{regionHeader{}, gpuLimits{}, limits{}, account{}, gpuLedger{}, slot{}, ledger{}} {
+	for _, value := range []any{regionHeader{}, gpuLimits{}, limits{}, account{}, pace{}, gpuLedger{}, slot{}, ledger{}} {
 		goType := reflect.TypeOf(value)
 		cType := "struct " + snakeCase(goType.Name())
 		checks = append(checks, fmt.Sprintf("sizeof(%s) == %d", cType, goType.Size()))

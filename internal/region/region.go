@@ -7,6 +7,8 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"sync/atomic"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 
@@ -20,14 +22,25 @@ type Region struct {
 
 // Limit is a container's budget on one GPU.
 type Limit struct {
-	GPU    gpu.UUID
-	Memory uint64 // bytes
+	GPU     gpu.UUID
+	Memory  uint64 // bytes, or size.Unlimited
+	Compute uint64 // thousandths of the GPU's time; 0 is no cap
+}
+
+// Lowest returns the lower memory limit and the lower share of two limits on one GPU.
+func (l Limit) Lowest(other Limit) Limit {
+	l.Memory = min(l.Memory, other.Memory)
+	if l.Compute == 0 || other.Compute != 0 && other.Compute < l.Compute {
+		l.Compute = other.Compute
+	}
+	return l
 }
 
 // Policy is how the library treats a container. The zero Policy enforces, and charges managed memory.
 type Policy struct {
 	Audit   bool // count and report, refuse nothing
 	Managed Managed
+	Lend    bool // a compute share may use time that nobody else wants
 }
 
 // Managed is what becomes of managed memory, which does not pass the gate.
@@ -51,9 +64,38 @@ func (r Region) Limits() ([]Limit, error) {
 	}
 	list := make([]Limit, stored.Header.GPUCount)
 	for i := range list {
-		list[i] = Limit{GPU: stored.GPUs[i].UUID, Memory: stored.GPUs[i].Memory}
+		list[i] = Limit{GPU: stored.GPUs[i].UUID, Memory: stored.GPUs[i].Memory, Compute: stored.GPUs[i].Compute}
 	}
 	return list, nil
+}
+
+// SetLimits changes the limits under running processes. The GPUs must be the region's own.
+func (r Region) SetLimits(list []Limit) error {
+	current, err := r.Limits()
+	if err != nil {
+		return err
+	}
+	file, err := open(r.Path(LimitsFile), os.O_RDWR)
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	// A write could be seen half done; a store through a mapping cannot.
+	mapped, err := unix.Mmap(int(file.Fd()), 0, int(unsafe.Sizeof(limits{})), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+	if err != nil {
+		return fmt.Errorf("map %q: %w", file.Name(), err)
+	}
+	stored := (*limits)(unsafe.Pointer(&mapped[0]))
+	for _, limit := range list {
+		i := slices.IndexFunc(current, func(l Limit) bool { return l.GPU == limit.GPU })
+		if i < 0 {
+			err = errors.Join(err, fmt.Errorf("the container has no budget on %s", limit.GPU))
+			continue
+		}
+		atomic.StoreUint64(&stored.GPUs[i].Memory, limit.Memory)
+		atomic.StoreUint64(&stored.GPUs[i].Compute, limit.Compute)
+	}
+	return errors.Join(err, unix.Munmap(mapped))
 }
 
 // IsAudited reports whether the region was made to refuse nothing.
@@ -94,8 +136,11 @@ func (r Region) write(owner Owner, list []Limit, policy Policy) error {
 	if policy.Audit {
 		stored.Audit = 1
 	}
+	if policy.Lend {
+		stored.Lend = 1
+	}
 	for i, limit := range list {
-		stored.GPUs[i] = gpuLimits{UUID: limit.GPU, Memory: limit.Memory}
+		stored.GPUs[i] = gpuLimits{UUID: limit.GPU, Memory: limit.Memory, Compute: limit.Compute}
 	}
 	// Writing the pages that will be used makes a full tmpfs fail now, not as SIGBUS in the container.
 	blank := make([]byte, gpusOffset+int64(len(list))*gpuLedgerSize)

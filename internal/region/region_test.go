@@ -17,7 +17,7 @@ import (
 	"github.com/gpufence/gpufence/internal/gpu"
 )
 
-var twoGPUs = []Limit{{gpu.UUID{1}, 4 << 30}, {gpu.UUID{2}, 1 << 30}}
+var twoGPUs = []Limit{{GPU: gpu.UUID{1}, Memory: 4 << 30}, {GPU: gpu.UUID{2}, Memory: 1 << 30}}
 
 func must[T any](value T, err error) T {
 	if err != nil {

@@ -8,6 +8,7 @@ import (
 	"math/bits"
 	"os"
 	"runtime"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -31,6 +32,12 @@ type GPUUsage struct {
 	Reclaimed   uint64
 	LastRefused uint64
 	Refusals    uint64 // a count
+
+	// The rest is kept only under a compute share.
+	GPUTime   time.Duration
+	Throttled time.Duration // that threads spent waiting, added up
+	Untimed   bool          // launches could not be timed, so the share is not held
+	Unsampled bool          // the card's utilisation could not be read, so it is held less exactly
 }
 
 // Usage reads the ledger. It does not map the file, which the container could truncate, and takes
@@ -111,6 +118,8 @@ func readLedger(file io.ReaderAt, list []Limit, isAlive func(slot int) bool) (Us
 func (g *gpuLedger) sum(limit Limit, alive []bool) GPUUsage {
 	usage := GPUUsage{
 		Limit: limit, Refusals: g.Refusals,
+		GPUTime: time.Duration(min(g.Pace.GPUTime, math.MaxInt64)), Throttled: time.Duration(min(g.Pace.Throttled, math.MaxInt64)),
+		Untimed: g.Pace.Blind&blindUntimed != 0, Unsampled: g.Pace.Blind&blindUnsampled != 0,
 		Peak: addPages(0, g.Peak), Reclaimed: addPages(0, g.Reclaimed), LastRefused: addPages(0, g.LastRefused),
 	}
 	// The latest reservation may not have reached its account yet.

@@ -11,13 +11,15 @@ import (
 // The annotation keys.
 const (
 	MemoryKey    = "memory." + domain
+	ComputeKey   = "compute." + domain
+	MilligpuKey  = "milligpu." + domain
 	InjectionKey = "injection." + domain
 
 	domain         = "gpufence.io"
 	containerScope = "container."
 )
 
-var keys = []string{MemoryKey, InjectionKey}
+var keys = []string{MemoryKey, ComputeKey, MilligpuKey, InjectionKey}
 
 // Annotations are the annotations that bear on one container.
 type Annotations struct {
@@ -32,16 +34,11 @@ func (a Annotations) Request() (Request, error) {
 	if err := cmp.Or(checkKeys(a.Container), checkKeys(a.Pod)); err != nil {
 		return Request{}, err
 	}
-	var (
-		request Request
-		err     error
-	)
-	if source, ok := a.lookup(MemoryKey); ok {
-		if request, err = Memory(source); err != nil {
-			return Request{}, err
-		}
+	request, err := Sources{Memory: a.lookup(MemoryKey), Compute: a.lookup(ComputeKey), Milligpu: a.lookup(MilligpuKey)}.Request()
+	if err != nil {
+		return Request{}, err
 	}
-	if source, ok := a.lookup(InjectionKey); ok {
+	if source := a.lookup(InjectionKey); source.Key != "" {
 		if request.Injection, err = ParseInjection(source.Value); err != nil {
 			return Request{}, source.Wrap(err)
 		}
@@ -49,7 +46,7 @@ func (a Annotations) Request() (Request, error) {
 	return request, nil
 }
 
-func (a Annotations) lookup(key string) (Source, bool) {
+func (a Annotations) lookup(key string) Source {
 	named := key + "/" + containerScope + a.Name
 	for level, annotations := range []map[string]string{a.Container, a.Pod} {
 		for _, scoped := range []string{named, key + "/pod", key} {
@@ -57,11 +54,11 @@ func (a Annotations) lookup(key string) (Source, bool) {
 			own := level == 0
 			// Some runtimes copy a pod's annotations to each of its containers.
 			if podValue, inPod := a.Pod[scoped]; ok && (!own || !inPod || value != podValue) {
-				return Source{Key: scoped, Value: value, Aimed: scoped == named || own}, true
+				return Source{Key: scoped, Value: value, Aimed: scoped == named || own}
 			}
 		}
 	}
-	return Source{}, false
+	return Source{}
 }
 
 // checkKeys refuses keys of ours that nothing would read: a typo must not leave a container unfenced.

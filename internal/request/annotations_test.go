@@ -49,7 +49,7 @@ func TestErrorsNameKeyValueAndFix(t *testing.T) {
 		{"memroy.gpufence.io", "4Gi", MemoryKey},
 		{"Memory.GPUfence.io", "4Gi", "write " + MemoryKey},
 		{"gpufence.io/memory", "4Gi", "write " + MemoryKey},
-		{"compute.gpufence.io", "30%", "remove it"},
+		{"speed.gpufence.io", "30%", "remove it"},
 		{MemoryKey + "/app", "4Gi", "/container.NAME"},
 		{MemoryKey + "/container.", "4Gi", "/container.NAME"},
 	} {

@@ -12,12 +12,16 @@ import (
 // Request is what one container asks for.
 type Request struct {
 	Memory    size.Size
-	Source    Source    // where Memory was written
+	Compute   uint64    // thousandths of each GPU's time; 0 is no cap
+	WholeGPUs int       // how many a milligpu of 2000 or more stands for
 	Injection Injection // empty leaves it to the operator
+
+	Source        Source // where Memory was written or, if there is none, Compute
+	ComputeSource Source
 }
 
 // IsEmpty reports whether the container asks for no fence.
-func (r Request) IsEmpty() bool { return r.Memory.IsNone() }
+func (r Request) IsEmpty() bool { return r.Memory.IsNone() && r.Compute == 0 }
 
 // Source is the annotation or flag that a value came from.
 type Source struct {
@@ -48,13 +52,39 @@ func printable(key string) string {
 	return key
 }
 
-// Memory makes a request from a memory limit alone.
-func Memory(source Source) (Request, error) {
-	memory, err := size.Parse(source.Value)
-	if err != nil {
-		return Request{}, source.Wrap(err)
+// Sources are the values that make up a request. One with no Key was not given.
+type Sources struct{ Memory, Compute, Milligpu Source }
+
+// Request reads the values. Memory and Compute each override their half of Milligpu.
+func (s Sources) Request() (r Request, err error) {
+	if s.Milligpu.Key != "" {
+		milligpu, err := ParseMilligpu(s.Milligpu.Value)
+		if err != nil {
+			return Request{}, s.Milligpu.Wrap(err)
+		}
+		r = Request{Compute: min(milligpu, WholeGPU), Source: s.Milligpu, ComputeSource: s.Milligpu}
+		r.Memory.Share = r.Compute * size.Whole / WholeGPU
+		if milligpu > WholeGPU {
+			r.WholeGPUs = int(milligpu / WholeGPU)
+		}
 	}
-	return Request{Memory: memory, Source: source}, nil
+	if s.Memory.Key != "" {
+		if r.Memory, err = size.Parse(s.Memory.Value); err != nil {
+			return Request{}, s.Memory.Wrap(err)
+		}
+		r.Source = s.Memory
+	}
+	if s.Compute.Key != "" {
+		if r.Compute, err = ParseCompute(s.Compute.Value); err != nil {
+			return Request{}, s.Compute.Wrap(err)
+		}
+		r.ComputeSource = s.Compute
+	}
+	if r.Compute != 0 && r.Memory.IsNone() {
+		r.Source = r.ComputeSource
+	}
+	r.Source.Aimed = r.Source.Aimed || r.Compute != 0 && r.ComputeSource.Aimed
+	return r, nil
 }
 
 // Injection is how the library gets into a container's processes.

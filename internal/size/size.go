@@ -22,6 +22,9 @@ const (
 // Whole is the Share that means all of a card.
 const Whole = 1_000_000
 
+// Unlimited is the limit, in bytes, of a container that has a compute share alone.
+const Unlimited = 1 << 62
+
 // Size is a number of bytes or a share of a card. The zero Size is "none": no limit.
 type Size struct {
 	Bytes uint64
@@ -116,7 +119,7 @@ func scale(number *big.Rat, factor int64) (uint64, error) {
 	switch {
 	case n.Sign() == 0:
 		return 0, errZero
-	case !n.IsInt64():
+	case !n.IsInt64() || n.Int64() >= Unlimited:
 		return 0, errors.New("larger than any card; write a smaller size, or 100%")
 	}
 	return n.Uint64(), nil
@@ -125,6 +128,8 @@ func scale(number *big.Rat, factor int64) (uint64, error) {
 // Format prints bytes so that Parse reads them back, rounded down to a whole MiB or KiB.
 func Format(bytes uint64) string {
 	switch {
+	case bytes == Unlimited:
+		return "none"
 	case bytes >= GiB && bytes%GiB == 0:
 		return fmt.Sprintf("%dGi", bytes/GiB)
 	case bytes >= MiB:
