@@ -20,7 +20,7 @@ SHARED := -shared -fPIC -fvisibility=hidden
 
 PRELOAD := $(wildcard preload/*.c) preload/jump.S
 SIM_SHARED := e2e/sim/lib/kernel.c e2e/sim/lib/client.c
-HEADERS := $(wildcard preload/*.h preload/tests/*.h e2e/*/*.h e2e/sim/lib/*.h) Makefile
+HEADERS := $(wildcard preload/*.h preload/tests/*.h e2e/*/*.h e2e/sim/lib/*.h) preload/versions.map Makefile
 
 .PHONY: build arm64 runtimes test-programs test demo conformance bench scale storm fuzz lint format clean FORCE
 .DELETE_ON_ERROR:
@@ -44,7 +44,8 @@ define portable_library
 	$(1) -shared -nostdlib -Wl,-soname,libc.so.6 -o build/$(2)/empty-libc.so -x c /dev/null
 	$(1) $(C_FLAGS) $(SHARED) $(if $(findstring aarch64,$(shell $(1) -dumpmachine)),-mno-outline-atomics) \
 		-flto -U_FORTIFY_SOURCE -fstack-protector-strong -fno-plt -nostdlib -o $@ $(PRELOAD) \
-		-Wl,--no-as-needed build/$(2)/empty-libc.so -Wl,-z,now,-z,nodelete,-z,noseparate-code,-z,noexecstack
+		-Wl,--no-as-needed build/$(2)/empty-libc.so -Wl,-z,now,-z,nodelete,-z,noseparate-code,-z,noexecstack \
+		-Wl,--version-script=preload/versions.map
 endef
 
 bin/libgpufence.so: $(PRELOAD) $(HEADERS)

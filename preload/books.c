@@ -178,6 +178,8 @@ struct budget books_budget(struct handle object) {
 }
 
 int books_close(int fd) {
+    if (lock_is_inherited())
+        return next_close(fd);
     int probe = -1;
     {
         LOCKED;

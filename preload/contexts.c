@@ -87,13 +87,14 @@ static int end(const struct cuda_call *call, enum space space, uintptr_t address
     return result;
 }
 
-// Returns the count from before the change.
+// Returns the count after the change.
 static unsigned count_retain(unsigned device, int change) {
     LOCKED;
-    unsigned before = device < RM_MAX_GPUS ? retains[device] : 0;
-    if (device < RM_MAX_GPUS && (change > 0 || before > 0))
+    if (device >= RM_MAX_GPUS)
+        return 0;
+    if (change > 0 || retains[device] > 0)
         retains[device] += (unsigned)change;
-    return before;
+    return retains[device];
 }
 
 int hook_retain(const struct cuda_call *call) {
@@ -111,17 +112,17 @@ static bool is_primary_active(unsigned device) {
            active;
 }
 
-// The count says which release is the last. The driver has the final word, since the CUDA runtime
-// can retain and release through private entry points.
+// The driver has the final word on which release is the last, since the CUDA runtime can retain and
+// release through private entry points. The count tells whether a retain has come since it
+// answered.
 int hook_release(const struct cuda_call *call) {
     unsigned device = (unsigned)call->args[0];
-    unsigned before = count_retain(device, -1);
-    struct taken taken = before > 1 ? (struct taken){0} : take(PRIMARY, device);
     int result = call_driver(call);
-    if (result != CUDA_SUCCESS && before > 0)
-        count_retain(device, 1);
-    bool ended = result == CUDA_SUCCESS && has_managed && !is_primary_active(device);
-    finish(ended && before > 1 ? take(PRIMARY, device) : taken, ended);
+    if (result != CUDA_SUCCESS)
+        return result;
+    unsigned left = count_retain(device, -1);
+    if (has_managed && !is_primary_active(device) && count_retain(device, 0) <= left)
+        finish(take(PRIMARY, device), true);
     return result;
 }
 

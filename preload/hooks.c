@@ -3,7 +3,9 @@
 // place of the driver's own address, and goes straight there.
 #include "hooks.h"
 
+#include "next.h"
 #include "symbols.h"
+#include <dlfcn.h>
 #include <stdatomic.h>
 #include <string.h>
 
@@ -29,10 +31,23 @@ static _Atomic(cuda_function *) targets[HOOK_COUNT][2];
 // Set while a hook runs, so that a wrapper which leads from one entry to the other counts once.
 static _Thread_local bool inside __attribute__((tls_model("initial-exec")));
 
+// The order of loading ignores RTLD_LOCAL. Only the loader knows whether a library that comes
+// before the driver is in the caller's scope, so it is asked when there is such a library.
+static void *next_in_scope(const char *symbol) {
+    void *first = symbol_after_us(symbol);
+    void *driver = symbol_in_driver(symbol);
+    void *(*look_up)(void *, const char *) = next_function(NEXT_DLSYM);
+    if (first == driver || !driver || !look_up)
+        return first;
+    void *global = look_up(RTLD_NEXT, symbol);
+    look_up(RTLD_NEXT, "close"); // leaves no error for dlerror
+    return global ? global : driver;
+}
+
 static cuda_function *target(enum hook hook, enum route route) {
     cuda_function *function = atomic_load_explicit(&targets[hook][route], memory_order_relaxed);
     if (!function) {
-        function = (route == TO_NEXT ? symbol_after_us : symbol_in_driver)(rows[hook].symbol);
+        function = (route == TO_NEXT ? next_in_scope : symbol_in_driver)(rows[hook].symbol);
         atomic_store_explicit(&targets[hook][route], function, memory_order_relaxed);
     }
     return function;
@@ -108,10 +123,9 @@ int hook_get_proc_address(const struct cuda_call *call) {
         if (strcmp(rows[hook].name, name) != 0 || !target(hook, TO_DRIVER))
             continue;
         cuda_function *form = target(hook, TO_DRIVER);
-        int status = 0;
-        if (form != *address)
-            call->function((uintptr_t)name, (uintptr_t)&form, rows[hook].since, rows[hook].flags,
-                           (uintptr_t)&status, 0);
+        cuda_function *ask = target(HOOK_cuGetProcAddress, TO_DRIVER); // never a user's wrapper
+        if (form != *address && ask)
+            ask((uintptr_t)name, (uintptr_t)&form, rows[hook].since, rows[hook].flags, 0, 0);
         if (form == *address) {
             *address = entry(hook, TO_DRIVER);
             break;

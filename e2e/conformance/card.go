@@ -133,8 +133,10 @@ func unlistedGPU(s *session) (string, error) {
 	if status == 0 {
 		status = p.Try("cuDevicePrimaryCtxRetain", out, 0).Status()
 	}
-	v1, _ := p.NVMLMemory(s.card.UUID)
-	s.expect(status == probe.OutOfMemory && v1.Total == 0, "a GPU with no budget gave status %d and a size of %s", status, mib(v1.Total))
+	const notSupported = 3 // what NVML makes of a card of no size
+	p.Must("nvmlInit_v2")
+	sized := p.Try("nvmlDeviceGetMemoryInfo_v2", p.Must("nvmlDeviceGetHandleByUUID", s.card.UUID.String(), out), probe.MemoryV2).Status()
+	s.expect(status == probe.OutOfMemory && sized == notSupported, "a GPU with no budget gave status %d, and NVML %d", status, sized)
 	return fmt.Sprintf("status %d", status), nil
 }
 

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"fmt"
 
 	"github.com/gpufence/gpufence/e2e/probe"
@@ -22,6 +23,8 @@ type route struct {
 	graphics bool // no CUDA context
 	// unbounded routes may end without an error: they take too little, or spill into host memory.
 	unbounded bool
+	// status is what the driver makes of a refusal, where that is not out-of-memory.
+	status int
 }
 
 // taker is a probe that stops at the first call that fails.
@@ -65,7 +68,10 @@ type array struct {
 	Format, Channels, Flags, _ uint32
 }
 
-const floats = 0x20
+const (
+	floats               = 0x20
+	launchOutOfResources = 701
+)
 
 var (
 	withGlobal = probe.PTX(fmt.Sprintf(".visible .global .align 8 .b8 big[%d];", piece), "st.global.u64 [big], %r0;")
@@ -141,7 +147,7 @@ var routes = []route{
 	{name: "local-memory", steps: 250, realOnly: true, step: func(t *taker, n int) {
 		t.run(withLocal((n+1)*2*size.KiB), t.try("cuMemAlloc_v2", out, 8))
 	}},
-	{name: "heap-limit", steps: 12, realOnly: true, step: func(t *taker, n int) { t.withLimit(2, (n+1)*640*size.MiB, withMalloc) }},
+	{name: "heap-limit", steps: 12, status: launchOutOfResources, realOnly: true, step: func(t *taker, n int) { t.withLimit(2, (n+1)*640*size.MiB, withMalloc) }},
 	{name: "printf-limit", steps: 3, realOnly: true, unbounded: true, step: func(t *taker, n int) { t.withLimit(1, (n+1)*640*size.MiB, withPrintf) }},
 	{name: "vulkan", steps: 64, realOnly: true, graphics: true, unbounded: true, step: (*taker).vulkan},
 	{name: "egl", steps: 64, realOnly: true, graphics: true, unbounded: true, step: (*taker).egl},
@@ -210,6 +216,6 @@ func (r route) check(s *session) (string, error) {
 	}
 	figures := s.summary(fence, endWatch, t.unlisted, p.PID)
 	// A library that has seen the budget may give this error without asking the kernel.
-	s.expect(t.status == probe.OutOfMemory || t.status == 0 && r.unbounded, "ended with status %d, not with out-of-memory", t.status)
+	s.expect(t.status == cmp.Or(r.status, probe.OutOfMemory) || t.status == 0 && r.unbounded, "ended with status %d, not with out-of-memory", t.status)
 	return figures, nil
 }

@@ -51,12 +51,14 @@ func (p *Probe) UUID(device int) (uuid gpu.UUID) {
 // Memory is NVML's account of a card.
 type Memory struct{ Total, Reserved, Free, Used uint64 }
 
+// MemoryV2 is an empty nvmlMemory_v2_t.
+var MemoryV2 = [5]uint64{2<<24 | 40}
+
 // NVMLMemory asks NVML inside the probe, by both versions of the call.
 func (p *Probe) NVMLMemory(uuid gpu.UUID) (v1, v2 Memory) {
 	p.Must("nvmlInit_v2")
 	device := p.Must("nvmlDeviceGetHandleByUUID", uuid.String(), Out)
-	const version2 = 2<<24 | 40
-	words := [5]uint64{version2}
+	words := MemoryV2
 	buffer := p.Put(words)
 	p.Must("nvmlDeviceGetMemoryInfo_v2", device, buffer)
 	p.Get(buffer, &words)

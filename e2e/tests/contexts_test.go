@@ -104,6 +104,16 @@ func TestAStubBetweenUsAndTheDriverRunsAndCountsOnce(t *testing.T) {
 	equal(w, "managed", w.usage(fence).GPUs[0].Managed, 8*mib)
 }
 
+func TestALinkedCallSkipsANamesakeOutsideItsScope(t *testing.T) {
+	w := newWorld(t)
+	w.output("gcc", "-shared", "-fPIC", "-o", w.File("linked.so"), "testdata/linked.c", "-L"+w.sim.Dir, "-lcuda")
+	p, fence := w.fenced("1Gi")
+	equal(w, "the stub is loaded", p.Try("dlopen", w.compile("stub.c", "-shared", "-fPIC"), rtldNow).Value != 0, true)
+	p.Must("cuInit", 0)
+	equal(w, "status", p.Do(p.At("retain", p.Lookup(w.File("linked.so"), "retain_by_linking"), out, 0)).Status(), 0)
+	equal(w, "context", w.usage(fence).GPUs[0].Context, contextSize)
+}
+
 func TestManagedMemoryPolicies(t *testing.T) {
 	for policy, want := range map[string]struct {
 		small, large int

@@ -3,7 +3,6 @@ package tests
 import (
 	"bytes"
 	"compress/gzip"
-	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -74,13 +73,10 @@ func TestLibrary(t *testing.T) {
 	}
 }
 
-// Only a real GPU can make traces, so CI cannot be asked to have them.
 func TestThereAreTracesOfARealGPU(t *testing.T) {
 	w := newWorld(t)
 	traces := w.traces()
-	if len(traces) == 0 {
-		w.skip(errors.New("none is recorded yet, so none was replayed; see docs/contributing.md"))
-	}
+	equal(w, "there are some", len(traces) > 0, true)
 	simulated := sim.UUID(0)
 	for name, trace := range traces {
 		equal(w, name+" is the simulator's", bytes.Contains(trace, fmt.Appendf(nil, "gpu %x", simulated[:])), false)

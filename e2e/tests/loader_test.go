@@ -30,8 +30,8 @@ func (w *world) checkLinking(path string) {
 	w.ok(err)
 	var exported []string
 	for _, symbol := range symbols {
-		equal(w, symbol.Name+"'s version", symbol.Version, "")
-		if symbol.Section != elf.SHN_UNDEF && elf.ST_BIND(symbol.Info) != elf.STB_LOCAL {
+		equal(w, symbol.Name+" has a version", symbol.Version != "", symbol.Name == "__asan_default_options" || symbol.Section == elf.SHN_ABS)
+		if symbol.Section != elf.SHN_UNDEF && symbol.Section != elf.SHN_ABS && elf.ST_BIND(symbol.Info) != elf.STB_LOCAL {
 			exported = append(exported, symbol.Name)
 		} else if slices.Contains([]string{"exit", "_exit", "abort", "signal", "sigaction", "umask", "dlopen", "pthread_create"}, symbol.Name) {
 			w.Errorf("the library calls %s", symbol.Name)
@@ -72,6 +72,20 @@ func TestAUsersWrapperWorksOnEitherSide(t *testing.T) {
 		equal(w, "status", p.Alloc(gib), probe.OutOfMemory)
 		equal(w, "the wrapper saw requests", p.Try("wrapped_ioctls").Status() > 0, true)
 	}
+}
+
+func TestAWrapperOfDlsymFindsLibcsByItsVersion(t *testing.T) {
+	w := newWorld(t)
+	p, fence := w.fenced("1Gi", "sh", "-c", `LD_PRELOAD=$LD_PRELOAD:$0 exec "$@"`, w.compile("dlsym_wrapper.c", "-shared", "-fPIC"))
+	p.Use(0)
+	equal(w, "context", w.usage(fence).GPUs[0].Context, contextSize)
+}
+
+func TestAnOlderForkHandlerMayCloseTheDriversFiles(t *testing.T) {
+	w := newWorld(t)
+	forker := w.File("forker")
+	w.output("gcc", "-o", forker, "testdata/forker.c", "-pthread", "-L"+w.sim.Dir, "-lcuda")
+	equal(w, "output", w.output(w.Fenced("1Gi", forker)...), "0 hung\n")
 }
 
 func TestAddressSanitizerProgramsStillWork(t *testing.T) {

@@ -8,8 +8,8 @@ enum {
     DEFAULT_STACK = 1024,
 };
 
-// On an H100 a context is 17 allocations that add up to 518 MiB. How they divide it is made up.
-static const uint64_t context_mib[] = {2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 4, 4, 8, 16, 64, 128, 274};
+// The allocations of a context on an H200, from the traces in e2e/record.
+static const uint64_t context_mib[] = {6, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 70, 2, 414};
 
 static __thread struct context *stack[MAX_NESTING];
 static __thread int depth;

@@ -8,6 +8,7 @@ enum {
     SUCCESS = 0,
     UNINITIALIZED = 1,
     INVALID_ARGUMENT = 2,
+    NOT_SUPPORTED = 3,
     NOT_FOUND = 6,
     INSUFFICIENT_SIZE = 7,
     DRIVER_NOT_LOADED = 9,
@@ -155,7 +156,7 @@ API int nvmlDeviceGetMemoryInfo_v2(device d, struct memory_v2 *memory) {
     uint32_t status = client_sizes(&client, gpu, &sizes);
     *memory = (struct memory_v2){memory->version, sizes.ram, sizes.ram - sizes.heap, sizes.free,
                                  sizes.heap - sizes.free};
-    return result_of(status);
+    return status == RM_OK && sizes.ram == 0 ? NOT_SUPPORTED : result_of(status);
 }
 
 API int nvmlDeviceGetMemoryInfo(device d, uint64_t total_free_used[3]) {
