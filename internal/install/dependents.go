@@ -1,0 +1,61 @@
+package install
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/gpufence/gpufence/internal/cdi"
+	"github.com/gpufence/gpufence/internal/region"
+)
+
+func (p *planner) noteOtherSpecs() {
+	specs, _ := p.root.glob(filepath.Join(cdi.DefaultDir, cdi.Pattern)) // the pattern is valid
+	specs = slices.DeleteFunc(specs, func(path string) bool { return slices.Contains(p.before.Specs, path) })
+	if len(specs) > 0 && len(p.others) == 0 {
+		p.note(fmt.Sprintf("The CDI specs from gpufence cdi stay, and need the hook: %q", specs))
+	}
+}
+
+// noteDependents lists the containers that still have a region, rootless ones included.
+func (p *planner) noteDependents() {
+	dirs := []string{"/run/gpufence"}
+	for _, pattern := range []string{"/run/user/*/gpufence", "/dev/shm/gpufence-*"} {
+		matches, _ := p.root.glob(pattern) // the pattern is valid
+		dirs = append(dirs, matches...)
+	}
+	if settings, err := p.root.Settings(p.Config); err == nil && settings.StateDir != "" && !containsPath(dirs, settings.StateDir) {
+		dirs = append(dirs, settings.StateDir)
+	}
+	var lines []string
+	for _, dir := range dirs {
+		regions, err := p.root.regions(dir)
+		if err != nil && os.Geteuid() == 0 {
+			p.note(fmt.Sprintf("Could not look for fenced containers in %q: %v", p.root.show(dir), err))
+		}
+		for _, r := range regions {
+			if owner, err := r.Owner(); err != nil {
+				lines = append(lines, fmt.Sprintf("%q", filepath.Base(r.Dir)))
+			} else if owner.Adapter != "run" {
+				lines = append(lines, fmt.Sprintf("%q, id %.12q, by %q", owner.Name, owner.ID, owner.Adapter))
+			}
+		}
+	}
+	if len(lines) > 0 {
+		p.note("These containers keep their limits while they run. Once started again, they may be unfenced or fail:\n  " + strings.Join(lines, "\n  "))
+	}
+}
+
+func (r Root) regions(stateDir string) ([]region.Region, error) {
+	dir, err := r.Resolve(stateDir)
+	if err != nil {
+		return nil, err
+	}
+	store, err := region.NewStore(dir)
+	if err != nil {
+		return nil, err
+	}
+	return store.List()
+}

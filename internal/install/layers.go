@@ -1,0 +1,156 @@
+package install
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/gpufence/gpufence/internal/cdi"
+	"github.com/gpufence/gpufence/internal/tomledit"
+)
+
+type key = tomledit.Key
+
+// layer is one of a runtime's configuration files.
+type layer struct {
+	path    string
+	name    string // for messages
+	content []byte
+	values  tomledit.Table
+}
+
+// layers are in the order that the runtime reads them, so the last one wins.
+type layers []layer
+
+// setting is a value that gpufence needs.
+type setting struct {
+	key       key
+	value     any
+	byDefault bool   // it holds if no file mentions it
+	without   string // what is lost if it cannot be set; empty if that is fatal
+}
+
+func (r Root) parse(path string, content []byte) (layer, error) {
+	values, err := tomledit.Decode(content)
+	if err != nil {
+		return layer{}, fmt.Errorf("%q, %w", r.show(path), err)
+	}
+	return layer{path, r.show(path), content, values}, nil
+}
+
+// load reads the files that exist.
+func (r Root) load(paths ...string) (layers, error) {
+	var loaded layers
+	for _, path := range paths {
+		content, err := r.read(path)
+		if err != nil {
+			return nil, err
+		}
+		l, err := r.parse(path, content)
+		if err != nil {
+			return nil, err
+		}
+		if content != nil {
+			loaded = append(loaded, l)
+		}
+	}
+	return loaded, nil
+}
+
+// at names the file, and the line that has a key or else comes closest.
+func (l layer) at(k key) string {
+	for ; len(k) > 0; k = k[:len(k)-1] {
+		if line := tomledit.Line(l.content, k); line > 0 {
+			return fmt.Sprintf("%q, line %d", l.name, line)
+		}
+	}
+	return fmt.Sprintf("%q", l.name)
+}
+
+// strings returns a list of strings, which is empty if the key is not there.
+func (l layer) strings(k key) ([]string, error) {
+	items, ok := k.In(l.values).([]any)
+	var list []string
+	for _, item := range items {
+		if text, ok := item.(string); ok {
+			list = append(list, text)
+		}
+	}
+	if !ok && k.In(l.values) != nil || len(list) != len(items) {
+		return nil, fmt.Errorf("%s: %s must be a list of strings", l.at(k), k[len(k)-1])
+	}
+	return list, nil
+}
+
+// last returns the file whose value for a key counts, and that value. It is nil if there is none.
+func (ls layers) last(k key) (layer, any) {
+	for _, l := range slices.Backward(ls) {
+		if value := k.In(l.values); value != nil {
+			return l, value
+		}
+	}
+	return layer{}, nil
+}
+
+func (ls layers) strings(k key) ([]string, error) {
+	l, _ := ls.last(k)
+	return l.strings(k)
+}
+
+func (s setting) isMetBy(value any) bool {
+	return value == nil && s.byDefault || value != nil && tomledit.Equal(value, s.value)
+}
+
+func (s setting) overriddenBy(l layer) error {
+	return fmt.Errorf("%s overrides %s, and gpufence does not edit other drop-ins; set it to %s there", l.at(s.key), s.key, tomledit.Format(s.value))
+}
+
+// dropIn writes settings as a file of their own.
+func dropIn(settings []setting) []byte {
+	text, table := banner, key{}
+	for _, s := range settings {
+		last := len(s.key) - 1
+		if !slices.Equal(table, s.key[:last]) {
+			table = s.key[:last]
+			text += "\n[" + table.String() + "]\n"
+		}
+		text += s.key[last:].String() + " = " + tomledit.Format(s.value) + "\n"
+	}
+	return []byte(text)
+}
+
+// specDirs adds our directory to a list of CDI directories that lacks it. It goes first, where it
+// has the lowest priority.
+func (ls layers) specDirs(k key) ([]setting, error) {
+	dirs, err := ls.strings(k)
+	if _, value := ls.last(k); value == nil || containsPath(dirs, cdi.DefaultDir) {
+		return nil, err
+	}
+	return []setting{{key: k, value: slices.Insert(dirs, 0, cdi.DefaultDir), without: withoutCDI}}, err
+}
+
+// validator has NRI's built-in validator require the plugin. The runtimes name its keys differently.
+func (ls layers) validator(enable, required, tolerate key) ([]setting, string, error) {
+	plugins, err := ls.strings(required)
+	if !slices.Contains(plugins, pluginName) {
+		plugins = append(plugins, pluginName)
+	}
+	settings := []setting{{key: enable, value: true}, {key: required, value: plugins}}
+	_, value := ls.last(tolerate)
+	annotation, _ := value.(string)
+	if annotation == "" {
+		annotation = tolerateAnnotation
+	}
+	note := fmt.Sprintf("While gpufence-nri is not connected, no container can be created unless its pod is annotated %s: \"true\".\n"+
+		"Give that to static pods, the network's pods and the plugin's own.\n"+
+		"This does not cover a plugin that times out, dies during a creation or has only just died. The sweep reports those containers.", annotation)
+	return append(settings, setting{key: tolerate, value: annotation}), note, err
+}
+
+// stillRequired warns of a requirement that uninstall did not make, and so cannot remove.
+func (ls layers) stillRequired(required key) string {
+	l, _ := ls.last(required)
+	if plugins, _ := l.strings(required); !slices.Contains(plugins, pluginName) {
+		return ""
+	}
+	return l.at(required) + " still requires the plugin. Take it off that list and restart the runtime, or no container will start without gpufence-nri."
+}

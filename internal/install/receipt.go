@@ -1,0 +1,62 @@
+package install
+
+import (
+	"fmt"
+	"io/fs"
+	"path/filepath"
+	"slices"
+
+	"github.com/pelletier/go-toml/v2"
+)
+
+const (
+	ownDir     = "/etc/gpufence"
+	receiptDir = ownDir + "/installed"
+	banner     = "# Written by gpufence install, and removed by gpufence uninstall. Changes here are lost.\n"
+)
+
+// receipt records an install. Edits to the operator's own files are marked in those files instead.
+type receipt struct {
+	Choices
+	NRI   bool     `toml:"nri"`                 // the runtime's containers will reach the plugin
+	Files []string `toml:"files,multiline"`     // made for this runtime
+	Specs []string `toml:"cdi_specs,multiline"` // made for all of them, and removed with the last
+}
+
+func receiptPath(runtime string) string { return filepath.Join(receiptDir, runtime+".toml") }
+
+// IsInstalled reports whether gpufence install has been run for a runtime.
+func (r Root) IsInstalled(runtime string) bool {
+	_, err := fs.Stat(r, receiptPath(runtime))
+	return err == nil
+}
+
+// UsesNRI reports whether a runtime has been set up to use the plugin.
+func (r Root) UsesNRI() bool {
+	receipts, _ := r.receipts() // Install reports any error
+	return slices.ContainsFunc(Runtimes, func(runtime string) bool { return receipts[runtime].NRI })
+}
+
+// receipts returns those that exist, by runtime.
+func (r Root) receipts() (map[string]receipt, error) {
+	found := map[string]receipt{}
+	for _, runtime := range Runtimes {
+		content, err := r.read(receiptPath(runtime))
+		if err != nil {
+			return nil, err
+		}
+		var one receipt
+		if err := toml.Unmarshal(content, &one); err != nil {
+			return nil, fmt.Errorf("%q is damaged (%w); delete it and the files that it lists", r.show(receiptPath(runtime)), err)
+		}
+		if content != nil {
+			found[runtime] = one
+		}
+	}
+	return found, nil
+}
+
+func (r receipt) encode() ([]byte, error) {
+	content, err := toml.Marshal(r)
+	return append([]byte(banner), content...), err
+}
