@@ -12,6 +12,9 @@ import (
 
 const defaultLibrary = "libnvidia-ml.so.1"
 
+// ErrMIG is the Problem of a GPU that is split into instances.
+var ErrMIG = errors.New("MIG is enabled, which gpufence does not support; remove the limit and rely on the MIG instance's size, or use another GPU")
+
 // Driver is an open NVML.
 type Driver struct {
 	Version string
@@ -94,7 +97,7 @@ func (d *Driver) describe(device *Device) error {
 		return failed("name", ret)
 	}
 	if mode, _, ret := handle.GetMigMode(); ret == nvml.SUCCESS && mode == nvml.DEVICE_MIG_ENABLE {
-		return errors.New("MIG is enabled, which gpufence does not support; remove the limit and rely on the MIG instance's size, or use another GPU")
+		return ErrMIG
 	}
 	memory, ret := handle.GetMemoryInfo_v2()
 	if ret == nvml.ERROR_NOT_SUPPORTED || strings.Contains(device.Name, "GB10") {
