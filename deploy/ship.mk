@@ -49,8 +49,8 @@ build/tools/nfpm:
 # A package's version starts with a digit and has no hyphen: v1.2.0-3-gabc becomes 1.2.0+3.gabc, and
 # v1.2.0-rc1 becomes 1.2.0~rc1. With no tag, it is 0.0.0+COMMIT.
 PACKAGE_VERSION = $(shell echo '$(VERSION)' | sed -E 's/^v//; /^[0-9]+\.[0-9]/!s/^/0.0.0+/; s/-(alpha|beta|rc)/~\1/; /\+/!s/-/+/; s/-/./g')
-# The programs use cgo, so they need the newest glibc symbol that they were linked to.
-PACKAGE_GLIBC = $(shell objdump -T $(PROGRAMS:%=bin/%) | grep -o 'GLIBC_[0-9.]*' | cut -d_ -f2 | sort -V | tail -n 1)
+# Programs that use cgo need the newest glibc symbol that they were linked to.
+PACKAGE_GLIBC = $(shell objdump -T $(PROGRAMS:%=bin/%) 2>/dev/null | grep -o 'GLIBC_[0-9.]*' | cut -d_ -f2 | sort -V | tail -n 1)
 
 package: $(SHIPPED) $(NFPM)
 	rm -rf build/package build/dist
