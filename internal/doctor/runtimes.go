@@ -16,12 +16,12 @@ import (
 
 func (d *doctor) checkRuntimes() {
 	for _, runtime := range install.Runtimes {
-		command := "gpufence install " + runtime
-		if d.Root.IsInstalled(runtime) {
+		switch command := "gpufence install " + runtime; {
+		case d.Root.IsInstalled(runtime):
 			d.checkInstall(runtime, command)
-		} else if d.Root.FindProgram(runtime) != "" {
+		case d.Root.FindProgram(runtime) != "":
 			d.add(runtime, Warn, "present, but gpufence has not set it up", command)
-		} else {
+		default:
 			d.add(runtime, Skip, "not found", "")
 		}
 	}
