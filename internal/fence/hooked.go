@@ -1,0 +1,107 @@
+package fence
+
+import (
+	"context"
+	"errors"
+	"io/fs"
+	"os"
+	"slices"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/gpufence/gpufence/internal/placement"
+	"github.com/gpufence/gpufence/internal/region"
+	"github.com/gpufence/gpufence/internal/request"
+)
+
+// createTime is how long a runtime may take from admitting a container to making its first process.
+const createTime = 10 * time.Minute
+
+// Lower holds a container that has a fence already to another request as well. It raises nothing.
+func (f *Fencer) Lower(ctx context.Context, r region.Region, req request.Request) error {
+	if err := f.lower(ctx, r, req); err != nil {
+		return req.Source.Wrap(err)
+	}
+	return nil
+}
+
+func (f *Fencer) lower(ctx context.Context, r region.Region, req request.Request) error {
+	limits, err := r.Limits()
+	if err != nil {
+		return err
+	}
+	devices, err := f.gpus(ctx, placement.AccessTo(limits))
+	if err != nil {
+		return err
+	}
+	asked, err := placement.Limits(req, devices)
+	if err != nil {
+		return err
+	}
+	for i, limit := range limits {
+		for _, other := range asked {
+			if other.GPU == limit.GPU {
+				limits[i] = limit.Lowest(other)
+			}
+		}
+	}
+	return r.SetLimits(limits)
+}
+
+// ReleaseFor is Release for an adapter whose calls are separate processes, which can overlap. It
+// leaves another adapter's region alone.
+func (f *Fencer) ReleaseFor(adapter, id string) error {
+	return f.releaseIf(f.Store.Region(id), func(_ region.Region, owner region.Owner) bool { return owner.Adapter == adapter })
+}
+
+// Collect releases the containers of some adapters that ended, or never began, without being released.
+func (f *Fencer) Collect(adapters ...string) error {
+	regions, err := f.Store.List()
+	for _, r := range regions {
+		err = errors.Join(err, f.releaseIf(r, func(r region.Region, owner region.Owner) bool {
+			return slices.Contains(adapters, owner.Adapter) && isOrphan(r, owner)
+		}))
+	}
+	return errors.Join(err, f.Store.RemoveScratch())
+}
+
+func isOrphan(r region.Region, owner region.Owner) bool {
+	if owner.Init == (region.Process{}) {
+		if info, err := os.Stat(r.Dir); err != nil || time.Since(info.ModTime()) < createTime {
+			return false
+		}
+	} else if owner.Init.IsAlive() {
+		return false
+	}
+	// Where a container shares a PID namespace, its other processes outlive the first.
+	usage, _ := r.Usage() // an unreadable ledger keeps nothing
+	return usage.Processes == 0
+}
+
+// releaseIf decides again under a lock, since a restart puts a new region in the old one's place.
+func (f *Fencer) releaseIf(r region.Region, test func(region.Region, region.Owner) bool) error {
+	holds := func() bool {
+		owner, err := r.Owner()
+		return err == nil && test(r, owner)
+	}
+	if !holds() {
+		return nil
+	}
+	lock, err := region.LockDir(r.Dir, unix.LOCK_EX)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	defer lock.Close()
+	locked, err := lock.Stat()
+	if err != nil {
+		return err
+	}
+	if now, err := os.Stat(r.Dir); err != nil || !os.SameFile(locked, now) || !holds() {
+		return nil
+	}
+	_, err = f.Store.Retire(r)
+	return err
+}

@@ -1,0 +1,74 @@
+package ocihook
+
+import (
+	"encoding/json"
+	"slices"
+	"strings"
+
+	specs "github.com/opencontainers/runtime-spec/specs-go"
+)
+
+// document is a spec being edited. What no edit reaches stays as it came, since the runtime may know
+// fields that specs.Spec does not. After the first error, edits do nothing.
+type document struct {
+	content json.RawMessage
+	err     error
+}
+
+// change replaces the list at a path of keys, and makes what is missing on the way.
+func (d *document) change(edit func([]json.RawMessage) []any, path ...string) {
+	if d.err == nil {
+		d.content, d.err = changeAt(d.content, path, edit)
+	}
+}
+
+func changeAt(value json.RawMessage, path []string, edit func([]json.RawMessage) []any) (_ json.RawMessage, err error) {
+	if value == nil {
+		value = json.RawMessage("null")
+	}
+	if len(path) == 0 {
+		var list []json.RawMessage
+		if err := json.Unmarshal(value, &list); err != nil {
+			return nil, err
+		}
+		return json.Marshal(edit(list))
+	}
+	var object map[string]json.RawMessage
+	if err := json.Unmarshal(value, &object); err != nil {
+		return nil, err
+	}
+	if object == nil {
+		object = map[string]json.RawMessage{}
+	}
+	if object[path[0]], err = changeAt(object[path[0]], path[1:], edit); err != nil {
+		return nil, err
+	}
+	return json.Marshal(object)
+}
+
+func appending[T any](items ...T) func([]json.RawMessage) []any {
+	return func(list []json.RawMessage) (longer []any) {
+		for _, item := range list {
+			longer = append(longer, item)
+		}
+		for _, item := range items {
+			longer = append(longer, item)
+		}
+		return longer
+	}
+}
+
+func (d *document) addMounts(mounts ...specs.Mount) { d.change(appending(mounts...), "mounts") }
+
+func (d *document) addHook(stage string, hook specs.Hook) { d.change(appending(hook), "hooks", stage) }
+
+// setEnv replaces variables of the same names.
+func (d *document) setEnv(env []string) {
+	isReplaced := func(raw json.RawMessage) bool {
+		var entry string
+		_ = json.Unmarshal(raw, &entry) // the spec has been read once
+		name, _, _ := strings.Cut(entry, "=")
+		return slices.ContainsFunc(env, func(ours string) bool { return strings.HasPrefix(ours, name+"=") })
+	}
+	d.change(func(list []json.RawMessage) []any { return appending(env...)(slices.DeleteFunc(list, isReplaced)) }, "process", "env")
+}
