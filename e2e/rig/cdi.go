@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"regexp"
 	"strconv"
@@ -36,14 +37,17 @@ func SimulatedGPUs(dir string, count int) GPUs {
 	return gpus
 }
 
-// RealGPU offers the card as GPU 0. The driver's libraries are taken from beside the loaded NVML.
+// RealGPU offers the card, or simgpu's, as GPU 0. The driver's libraries are taken from beside the loaded NVML.
 func RealGPU(card *Card) GPUs {
 	maps, err := os.ReadFile("/proc/self/maps")
 	nvml := regexp.MustCompile(`/.*/libnvidia-ml\.so\S*`).Find(maps)
 	if nvml == nil {
 		return GPUs{err: errors.Join(errors.New("NVML is not loaded"), err)}
 	}
-	gpus := GPUs{minors: []int{card.Minor}, driver: map[string]string{}}
+	if card.IsSimulated() {
+		return SimulatedGPUs(filepath.Dir(string(nvml)), 1)
+	}
+	gpus := GPUs{minors: []int{card.Minor}, driver: map[string]string{}, nvml: string(nvml)}
 	for _, name := range []string{sim.CUDA, sim.NVML} {
 		gpus.driver[name] = filepath.Join(filepath.Dir(string(nvml)), name)
 	}
@@ -76,4 +80,10 @@ func (g GPUs) spec() cdi.Spec {
 	}
 	spec.Devices = append(spec.Devices, driver)
 	return spec
+}
+
+// generateCDI adds gpufence's devices to the rig's specs, as an operator would.
+func (r *Rig) generateCDI(config string, command func(...string) *exec.Cmd, program string) error {
+	_, err := Output(command(program, "cdi", "generate", "--dir", r.File("cdi"), "--config", config))
+	return err
 }

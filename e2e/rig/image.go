@@ -31,6 +31,10 @@ const (
 	HostImage = "gpufence.test/host:1" // empty, for HostMounts
 )
 
+func (r *Rig) baseImage() (Image, error) {
+	return LinkedImage(BaseImage, "", r.Probe(), "sh", "env", "cat", "sleep")
+}
+
 // libraryLinks make every loader's search path lead to /usr/lib, where the GPU's libraries are put.
 var libraryLinks = map[string]string{"lib": "usr/lib", "lib64": "usr/lib", "usr/lib64": "lib"}
 

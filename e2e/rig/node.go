@@ -23,7 +23,7 @@ type Node struct {
 	*Rig
 	CRI        cri.RuntimeServiceClient
 	Containerd *Job
-	Plugin     *Job // nil if containerd launches it
+	Plugin     *Job // nil unless the rig starts it
 	options    NodeOptions
 }
 
@@ -31,7 +31,9 @@ type Node struct {
 type NodeOptions struct {
 	GPUs     GPUs
 	Config   string // added to the plugin's configuration
+	CDI      bool   // gpufence's own devices are offered too
 	Launched bool   // containerd starts the plugin
+	NoPlugin bool   // nothing does
 }
 
 // CanRunContainers says what a node would lack here.
@@ -89,6 +91,11 @@ func (r *Rig) StartNode(options NodeOptions) (*Node, error) {
 	if err := errors.Join(options.GPUs.err, n.writeFiles()); err != nil {
 		return nil, err
 	}
+	if options.CDI {
+		if err := r.generateCDI(n.File("conf.d/90-gpufence.conf"), r.Command, r.Path("bin/gpufence")); err != nil {
+			return nil, err
+		}
+	}
 	conn, err := grpc.NewClient("unix://"+n.File("c.sock"), grpc.WithTransportCredentials(insecure.NewCredentials()))
 	if err != nil {
 		return nil, err
@@ -98,14 +105,28 @@ func (r *Rig) StartNode(options NodeOptions) (*Node, error) {
 	if err := n.StartContainerd(); err != nil {
 		return nil, err
 	}
-	base, err := LinkedImage(BaseImage, "", r.Probe(), "sh", "env", "cat", "sleep")
+	base, err := r.baseImage()
 	if err == nil {
 		err = errors.Join(n.Import(base), n.Import(hostImage()))
 	}
-	if err == nil && !options.Launched {
+	if err == nil && !options.Launched && !options.NoPlugin {
 		err = n.StartPlugin()
 	}
 	return n, err
+}
+
+// settings keep gpufence to the rig's own places.
+func (r *Rig) settings(gpus GPUs) string {
+	return fmt.Sprintf("stateDir: %q\nlibraryDir: %q\nnriSocket: %q\nnvmlLibrary: %q\n", r.StateDir(), r.File("lib"), r.File("nri/nri.sock"), gpus.nvml)
+}
+
+func (r *Rig) writeAll(files map[string]string) error {
+	for name, content := range files {
+		if err := errors.Join(os.MkdirAll(filepath.Dir(r.File(name)), 0o755), os.WriteFile(r.File(name), []byte(content), 0o644)); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 func (n *Node) writeFiles() error {
@@ -113,19 +134,15 @@ func (n *Node) writeFiles() error {
 	if err != nil {
 		return err
 	}
-	settings := fmt.Sprintf("stateDir: %q\nlibraryDir: %q\nnriSocket: %q\nnvmlLibrary: %q\n%s",
-		n.StateDir(), n.File("lib"), n.File("nri/nri.sock"), n.options.GPUs.nvml, n.options.Config)
 	files := map[string]string{
 		"containerd.toml":         strings.NewReplacer("DIR", n.Dir, "RUNC", n.tool("runc")).Replace(containerdConfig),
 		"cdi/gpu.json":            string(spec),
-		"conf.d/90-gpufence.conf": settings,
+		"conf.d/90-gpufence.conf": n.settings(n.options.GPUs) + n.options.Config,
 		"plugins/README":          "",
 		"sockets/README":          "",
 	}
-	for name, content := range files {
-		if err := errors.Join(os.MkdirAll(filepath.Dir(n.File(name)), 0o755), os.WriteFile(n.File(name), []byte(content), 0o644)); err != nil {
-			return err
-		}
+	if err := n.writeAll(files); err != nil {
+		return err
 	}
 	if n.options.Launched {
 		return os.Symlink(n.Path("bin/gpufence-nri"), n.File("plugins/90-gpufence"))
@@ -209,11 +226,21 @@ func (n *Node) removePods() {
 	}
 }
 
-func (n *Node) cgroupParent() string { return "/" + filepath.Base(n.Dir) }
+func (r *Rig) cgroupParent() string { return "/" + filepath.Base(r.Dir) }
 
-func (n *Node) removeCgroups() {
-	hierarchies, _ := filepath.Glob("/sys/fs/cgroup/*" + n.cgroupParent())
-	for _, dir := range append(hierarchies, "/sys/fs/cgroup"+n.cgroupParent()) {
-		_ = unix.Rmdir(dir) // only those of this machine's cgroup version exist
+func (r *Rig) removeCgroups() {
+	hierarchies, _ := filepath.Glob("/sys/fs/cgroup/*" + r.cgroupParent())
+	for _, dir := range append(hierarchies, "/sys/fs/cgroup"+r.cgroupParent()) {
+		removeCgroup(dir) // only those of this machine's cgroup version exist
 	}
+}
+
+func removeCgroup(dir string) {
+	entries, _ := os.ReadDir(dir)
+	for _, entry := range entries {
+		if entry.IsDir() {
+			removeCgroup(filepath.Join(dir, entry.Name()))
+		}
+	}
+	_ = unix.Rmdir(dir)
 }

@@ -29,6 +29,7 @@ type Workload struct {
 	Env                  []string
 	Mounts               []string // read-only; PATH or SOURCE:DESTINATION
 	GPUs                 []int
+	CDIDevices           []string // others, by their qualified names
 	UID                  int64
 	ReadOnlyRoot         bool
 }
@@ -98,6 +99,9 @@ func (p *Pod) Create(w Workload) (*Container, error) {
 	for _, gpu := range w.GPUs {
 		config.CDIDevices = append(config.CDIDevices, &cri.CDIDevice{Name: fmt.Sprintf("%s=%d", gpuKind, gpu)})
 	}
+	for _, name := range w.CDIDevices {
+		config.CDIDevices = append(config.CDIDevices, &cri.CDIDevice{Name: name})
+	}
 	if len(w.GPUs) > 0 && w.Image != HostImage {
 		config.CDIDevices = append(config.CDIDevices, &cri.CDIDevice{Name: gpuKind + "=driver"})
 	}
@@ -144,10 +148,10 @@ func (p *Pod) RunProbe(w Workload) (*probe.Probe, *Container, error) {
 	return connected, c, nil
 }
 
-func (n *Node) listen() (*probe.Listener, error) {
-	listener, err := probe.Listen(n.File("sockets"))
+func (r *Rig) listen() (*probe.Listener, error) {
+	listener, err := probe.Listen(r.File("sockets"))
 	if err == nil {
-		n.Defer(func() { _ = listener.Close() })
+		r.Defer(func() { _ = listener.Close() })
 	}
 	return listener, err
 }

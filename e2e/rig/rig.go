@@ -189,7 +189,12 @@ type Process struct {
 
 // Spawn starts a command with a socket's path as its last argument, and waits for it to connect.
 func (r *Rig) Spawn(cmd *exec.Cmd) (*Process, error) {
-	listener, err := probe.Listen(r.Dir)
+	return r.SpawnAt(r.Dir, cmd)
+}
+
+// SpawnAt is Spawn with the socket in a directory of the caller's choice.
+func (r *Rig) SpawnAt(dir string, cmd *exec.Cmd) (*Process, error) {
+	listener, err := probe.Listen(dir)
 	if err != nil {
 		return nil, err
 	}
