@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"os/exec"
+	"slices"
 	"strings"
 )
 
@@ -19,7 +20,7 @@ func (r *Rig) ReachesCuInit(before []string, argv ...string) (bool, error) {
 			return false, fmt.Errorf("%w: it is not installed", ErrNoDebugger)
 		}
 	}
-	line := append(before, debugger, "-batch", "-nx", "-iex", "set auto-load off")
+	line := slices.Concat(before, []string{debugger, "-batch", "-nx", "-iex", "set auto-load off"})
 	for _, command := range []string{
 		"handle all nostop noprint pass", "set breakpoint pending on", "break -qualified cuInit", "run", "info symbol $pc",
 	} {

@@ -63,7 +63,7 @@ mount --move /run/dev /dev
 `
 
 // crun refuses a machine that has both versions of cgroups.
-const onlyCgroup2 = "[ -e /sys/fs/cgroup/cgroup.controllers ] || mount -t cgroup2 cgroup2 /sys/fs/cgroup\n"
+const onlyCgroup2 = "[ -e /sys/fs/cgroup/cgroup.controllers ] || mount -t cgroup2 cgroup2 /sys/fs/cgroup"
 
 const containersConf = `[containers]
 netns = "none"
@@ -93,16 +93,16 @@ func (r *Rig) StartPodman(options PodmanOptions) (*Podman, error) {
 	if err := errors.Join(options.GPUs.err, p.writeFiles()); err != nil {
 		return nil, err
 	}
-	script := strings.ReplaceAll(podmanMounts, "UID", fmt.Sprint(RootlessUID))
+	script := []string{strings.ReplaceAll(podmanMounts, "UID", fmt.Sprint(RootlessUID))}
 	for _, minor := range options.GPUs.minors {
-		script += fmt.Sprintf("[ -e /dev/nvidia%d ] || mknod -m 666 /dev/nvidia%[1]d c 195 %[1]d\n", minor)
+		script = append(script, fmt.Sprintf("[ -e /dev/nvidia%d ] || mknod -m 666 /dev/nvidia%[1]d c 195 %[1]d", minor))
 	}
 	if options.Crun {
-		script += onlyCgroup2
+		script = append(script, onlyCgroup2)
 	}
 	r.Defer(r.removeCgroups)
 	var err error
-	if p.Namespace, err = r.NewNamespace(script); err != nil {
+	if p.Namespace, err = r.NewNamespace(strings.Join(script, "\n")); err != nil {
 		return nil, err
 	}
 	if err := r.generateCDI(r.File("hook.yaml"), p.Namespace.Command, "/run/bin/gpufence"); err != nil {

@@ -9,6 +9,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strings"
+	"syscall"
 	"testing"
 
 	specs "github.com/opencontainers/runtime-spec/specs-go"
@@ -115,6 +116,43 @@ func TestTheHookRefusesBadInput(t *testing.T) {
 	refused(state(0), "as a createRuntime hook", admit...)
 	refused(state(os.Getpid()), "mount namespace of its own", admit...)
 	refused(state(os.Getpid()), "no limit", "cdi-admit", "memory.gpufence.io=none")
+}
+
+func TestTheCDIHookRefusesARuntimeThatMakesTheContainerElsewhere(t *testing.T) {
+	w := newWorld(t)
+	w.need(w.CanRunContainers())
+	cmd := w.Command("sleep", "infinity")
+	cmd.SysProcAttr = &syscall.SysProcAttr{Cloneflags: unix.CLONE_NEWNS}
+	_, err := w.Start(cmd)
+	w.ok(errors.Join(err, os.MkdirAll(w.File("rootfs/proc"), 0o755)))
+	w.write("config.json", podmanSpec("", ""))
+	state := fmt.Sprintf(`{"id": "c", "pid": %d, "bundle": %q}`, cmd.Process.Pid, w.Dir)
+	_, stderr, status := w.hook("", strings.NewReader(state), "cdi-admit", "memory.gpufence.io=1Gi")
+	w.contains(stderr, "use runc or crun")
+	equal(w, "status and regions", fmt.Sprint(status, len(w.regions())), "1 0")
+}
+
+func TestTheHookOfARootlessUserWithNoSession(t *testing.T) {
+	w := newWorld(t)
+	w.need(w.CanRunPodman())
+	w.precreate("", podmanSpec("", "")) // writes root's configuration
+	namespace, err := w.NewNamespace(`mount -t tmpfs -o noexec tmpfs /dev/shm
+mount -t tmpfs tmpfs /var/tmp
+mkdir /run/bin /var/tmp/gpufence-23457
+mount --bind "$ROOT/bin" /run/bin`)
+	w.ok(err)
+	as := func(uid, config string) string {
+		cmd := namespace.Command("setpriv", "--reuid", uid, "--regid", uid, "--clear-groups",
+			"unshare", "--map-root-user", "env", "-i", "/run/bin/gpufence-hook", "precreate", "--config", config)
+		cmd.Stdin = strings.NewReader(podmanSpec(asks1Gi, ""))
+		output, _ := w.run(cmd)
+		return output
+	}
+	w.contains(as("23456", w.File("hook.yaml")), `"/dev/shm/gpufence-23456/regions/`, `"/var/tmp/gpufence-23456/libgpufence-`)
+	w.contains(as("23457", w.File("hook.yaml")), "gpufence refused: ", "belongs to another user")
+	own := w.write("own.yaml", "stateDir: /var/tmp/mine\nnvmlLibrary: "+filepath.Join(w.sim.Dir, sim.NVML))
+	w.ok(os.Chown(own, 23456, 23456))
+	w.contains(as("23456", own), `"/var/tmp/mine/regions/`)
 }
 
 // Labels are plain attributes where SELinux is off, so this shows what is set and not what is allowed.

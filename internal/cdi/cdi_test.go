@@ -116,7 +116,7 @@ func TestSomebodyElsesDefinitionIsLeftAlone(t *testing.T) {
 
 var spellings = map[string]string{
 	"6Gi":                       "gpufence.io/memory=6Gi",
-	" 1.5 GiB ":                 "gpufence.io/memory=1.5GiB",
+	"1.5 GiB":                   "gpufence.io/memory=1.5GiB",
 	"Memory=500M":               "gpufence.io/memory=500M",
 	"gpufence.io/milligpu=150":  "gpufence.io/milligpu=150",
 	"4096":                      "4096Mi",

@@ -46,21 +46,26 @@ func changeAt(value json.RawMessage, path []string, edit func([]json.RawMessage)
 	return json.Marshal(object)
 }
 
-func appending[T any](items ...T) func([]json.RawMessage) []any {
-	return func(list []json.RawMessage) (longer []any) {
-		for _, item := range list {
-			longer = append(longer, item)
-		}
-		for _, item := range items {
-			longer = append(longer, item)
-		}
-		return longer
+// joined returns a list of one kind of item followed by another.
+func joined[A, B any](first []A, then []B) []any {
+	list := make([]any, 0, len(first)+len(then))
+	for _, item := range first {
+		list = append(list, item)
 	}
+	for _, item := range then {
+		list = append(list, item)
+	}
+	return list
 }
 
-func (d *document) addMounts(mounts ...specs.Mount) { d.change(appending(mounts...), "mounts") }
+func (d *document) addMounts(mounts ...specs.Mount) {
+	d.change(func(list []json.RawMessage) []any { return joined(list, mounts) }, "mounts")
+}
 
-func (d *document) addHook(stage string, hook specs.Hook) { d.change(appending(hook), "hooks", stage) }
+// addHook puts a hook first, since runtimes run none after one that fails.
+func (d *document) addHook(stage string, hook specs.Hook) {
+	d.change(func(list []json.RawMessage) []any { return joined([]specs.Hook{hook}, list) }, "hooks", stage)
+}
 
 // setEnv replaces variables of the same names.
 func (d *document) setEnv(env []string) {
@@ -70,5 +75,5 @@ func (d *document) setEnv(env []string) {
 		name, _, _ := strings.Cut(entry, "=")
 		return slices.ContainsFunc(env, func(ours string) bool { return strings.HasPrefix(ours, name+"=") })
 	}
-	d.change(func(list []json.RawMessage) []any { return appending(env...)(slices.DeleteFunc(list, isReplaced)) }, "process", "env")
+	d.change(func(list []json.RawMessage) []any { return joined(slices.DeleteFunc(list, isReplaced), env) }, "process", "env")
 }

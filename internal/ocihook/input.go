@@ -2,7 +2,6 @@ package ocihook
 
 import (
 	"encoding/json"
-	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -27,20 +26,20 @@ func decode(what string, from io.Reader, into any) ([]byte, error) {
 		return nil, fmt.Errorf("the container's %s is over %s; give it less environment or fewer annotations", what, size.Format(MaxInput))
 	}
 	if err := json.Unmarshal(content, into); err != nil {
-		return nil, notOCI(what, err)
+		return nil, notOCI(what, err.Error())
 	}
 	return content, nil
 }
 
-func notOCI(what string, err error) error {
-	return fmt.Errorf("the input is not an OCI %s in JSON: %.200s; check the stage that the runtime runs this hook at", what, err)
+func notOCI(what, cause string) error {
+	return fmt.Errorf("the input is not an OCI %s in JSON: %.200s; check the stage that the runtime runs this hook at", what, cause)
 }
 
 func readSpec(from io.Reader) (*specs.Spec, []byte, error) {
 	var spec specs.Spec
 	content, err := decode("spec", from, &spec)
 	if err == nil && (spec.Version == "" || spec.Root == nil) {
-		err = notOCI("spec", errors.New("it has no ociVersion or no root"))
+		err = notOCI("spec", "it has no ociVersion or no root")
 	}
 	return &spec, content, err
 }
@@ -49,7 +48,7 @@ func readState(from io.Reader) (specs.State, error) {
 	var state specs.State
 	_, err := decode("state", from, &state)
 	if err == nil && state.ID == "" {
-		err = notOCI("state", errors.New("it has no id"))
+		err = notOCI("state", "it has no id")
 	}
 	return state, err
 }
