@@ -11,6 +11,9 @@ enum {
     MAX_DEPTH = 8,
 };
 
+// For each GPU, the device that CUDA makes its contexts on. It lasts as long as the process.
+static struct handle devices[REGION_GPUS];
+
 static struct handle sibling(struct handle of, uint32_t id) {
     return (struct handle){of.fd, of.client, id};
 }
@@ -34,10 +37,15 @@ static struct object *locate(struct handle handle, int depth) {
     return object;
 }
 
-static const uint8_t *uuid_of(struct handle handle) {
+static struct object *device_of(struct handle handle) {
     struct object *device = locate(handle, 0);
     while (device && !device->is_device)
         device = device->parent;
+    return device;
+}
+
+static const uint8_t *uuid_of(struct handle handle) {
+    struct object *device = device_of(handle);
     if (!device)
         return NULL;
     handle.id = device->id;
@@ -58,6 +66,8 @@ bool books_reserve(struct handle parent, uint64_t bytes, struct charge **charge)
     __builtin_memcpy(uuid, found, sizeof uuid);
     int gpu = budget_find_gpu(uuid);
     enum kind kind = contexts_making_one() ? KIND_CONTEXT : KIND_BUFFER;
+    if (gpu != NO_BUDGET && (kind == KIND_CONTEXT || !devices[gpu].client))
+        devices[gpu] = sibling(parent, device_of(parent)->id);
     if (!(*charge = charge_reserve(gpu, kind, bytes))) {
         files_refund_closed(parent.fd, true);
         *charge = charge_reserve(gpu, kind, bytes);
@@ -175,6 +185,11 @@ struct budget books_budget(struct handle object) {
     files_refund_closed(object.fd, false);
     const uint8_t *uuid = uuid_of(object);
     return budget_of(uuid ? budget_find_gpu(uuid) : NO_BUDGET);
+}
+
+struct handle books_device(int gpu) {
+    LOCKED;
+    return devices[gpu];
 }
 
 int books_close(int fd) {

@@ -42,4 +42,7 @@ void books_end_free(struct removal removal, struct handle object, bool freed);
 // The budget of the GPU that a device or subdevice stands for.
 struct budget books_budget(struct handle object);
 
+// A device through which to ask about a GPU that this process has a context on.
+struct handle books_device(int gpu);
+
 int books_close(int fd);

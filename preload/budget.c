@@ -118,6 +118,22 @@ enum managed_policy budget_managed_policy(void) {
     return policy == MANAGED_ALLOW || policy == MANAGED_DENY ? policy : MANAGED_CHARGE;
 }
 
+bool budget_has_share(void) {
+    for (unsigned i = 0; attach() && i < self.gpu_count; i++) {
+        if (atomic_load(&self.limits->gpus[i].compute))
+            return true;
+    }
+    return false;
+}
+
+const struct limits *budget_limits(void) {
+    return self.limits;
+}
+
+struct ledger *budget_ledger(void) {
+    return self.ledger;
+}
+
 // `pages` may be negative, as two's complement.
 static void note_kind(int gpu, enum kind kind, uint64_t pages) {
     struct account *account = &self.ledger->gpus[gpu].accounts[self.slot];

@@ -39,6 +39,12 @@ bool budget_refuse(int gpu, const uint8_t *uuid, enum kind kind, uint64_t bytes)
 bool budget_refuse_unknown(const char *what);
 
 struct budget budget_of(int gpu);
+bool budget_has_share(void);
+
+// Both stay mapped for good once budget_find_gpu has found a GPU.
+const struct limits *budget_limits(void);
+struct ledger *budget_ledger(void);
+
 enum managed_policy budget_managed_policy(void);
 
 // The process has a client of the driver, whose memory a forked child would keep alive.

@@ -4,7 +4,6 @@
 #include "lock.h"
 #include "objects.h"
 #include "rm.h"
-#include "symbols.h"
 #include <stdatomic.h>
 #include <string.h>
 
@@ -19,9 +18,12 @@ enum space {
 
 #define KEY(space, address) (uint64_t)(space) << 32 | (uint64_t)(address) >> 32, (uint32_t)(address)
 
+#define ASK(...) (DRIVER(__VA_ARGS__) == CUDA_SUCCESS)
+
 static _Thread_local bool making __attribute__((tls_model("initial-exec")));
 static unsigned retains[RM_MAX_GPUS];
 static atomic_bool has_managed;
+static _Atomic uint64_t generation;
 
 bool contexts_making_one(void) {
     return making;
@@ -32,22 +34,27 @@ void contexts_after_fork(void) {
     has_managed = false;
 }
 
-static bool ask_driver(const char *name, uintptr_t a, uintptr_t b, uintptr_t c) {
-    cuda_function *function = symbol_in_driver(name);
-    return function && function(a, b, c, 0, 0, 0) == CUDA_SUCCESS;
-}
-
 // Pointers are reused. Before CUDA 12 this gives 0, and each record stands for one generation of
 // its pointer, which the hooks below end.
 static uint64_t id_of(uintptr_t context) {
     uint64_t id = 0;
-    return ask_driver("cuCtxGetId", context, (uintptr_t)&id, 0) ? id : 0;
+    return ASK(cuCtxGetId, context, &id, 0) ? id : 0;
+}
+
+uint64_t contexts_generation(void) {
+    return generation;
+}
+
+uint64_t contexts_identify(uintptr_t context) {
+    uint64_t id = id_of(context);
+    return id ? id : ~generation;
 }
 
 static int make(const struct cuda_call *call) {
     making = true;
     int result = call_driver(call);
     making = false;
+    generation++;
     return result;
 }
 
@@ -107,9 +114,7 @@ int hook_retain(const struct cuda_call *call) {
 static bool is_primary_active(unsigned device) {
     unsigned flags = 0;
     int active = 0;
-    return ask_driver("cuDevicePrimaryCtxGetState", device, (uintptr_t)&flags,
-                      (uintptr_t)&active) &&
-           active;
+    return ASK(cuDevicePrimaryCtxGetState, device, &flags, &active) && active;
 }
 
 // The driver has the final word on which release is the last, since the CUDA runtime can retain and
@@ -167,11 +172,11 @@ struct current {
 };
 
 static bool find_current(struct current *current) {
-    if (!ask_driver("cuCtxGetCurrent", (uintptr_t)&current->context, 0, 0) || !current->context ||
-        !ask_driver("cuCtxGetDevice", (uintptr_t)&current->device, 0, 0))
+    if (!ASK(cuCtxGetCurrent, &current->context, 0, 0) || !current->context ||
+        !ASK(cuCtxGetDevice, &current->device, 0, 0))
         return false;
     current->id = id_of(current->context);
-    return ask_driver("cuDeviceGetUuid", (uintptr_t)current->uuid, current->device, 0);
+    return ASK(cuDeviceGetUuid, current->uuid, current->device, 0);
 }
 
 static struct object *current_record(const struct current *current) {

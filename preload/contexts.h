@@ -4,7 +4,15 @@
 #pragma once
 
 #include <stdbool.h>
+#include <stdint.h>
 
 // Whether the calling thread is inside a call that makes a context.
 bool contexts_making_one(void);
+
+// Changes whenever a context may have been made, and so a dead one's pointer given out again.
+uint64_t contexts_generation(void);
+
+// Differs for any two contexts that have had this pointer.
+uint64_t contexts_identify(uintptr_t context);
+
 void contexts_after_fork(void);

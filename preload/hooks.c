@@ -3,6 +3,7 @@
 // place of the driver's own address, and goes straight there.
 #include "hooks.h"
 
+#include "lanes.h"
 #include "next.h"
 #include "symbols.h"
 #include <dlfcn.h>
@@ -14,6 +15,12 @@ enum hook {
     HOOKS(INDEX) HOOK_COUNT,
 };
 
+#define ONE(...) +1 // NOLINT(bugprone-macro-parentheses): a term of a sum
+enum {
+    FIRST_SHARE_HOOK = 0 MEMORY_HOOKS(ONE),
+    PER_THREAD_FLAG = 2,
+};
+
 enum route {
     TO_NEXT,
     TO_DRIVER,
@@ -22,7 +29,7 @@ enum route {
 // No pointers, so that loading the library has nothing here to relocate.
 #define ROW(symbol, name, since, flags, handler) {#symbol, #name, since, flags},
 static const struct {
-    char symbol[32], name[28];
+    char symbol[38], name[38];
     uint16_t since, flags;
 } rows[] = {HOOKS(ROW)};
 
@@ -53,7 +60,12 @@ static cuda_function *target(enum hook hook, enum route route) {
     return function;
 }
 
+static bool is_wanted(enum hook hook) {
+    return (int)hook < FIRST_SHARE_HOOK || lanes_wanted();
+}
+
 void hooks_forget_addresses(void) {
+    driver_forget_addresses();
     for (int hook = 0; hook < HOOK_COUNT; hook++)
         targets[hook][TO_NEXT] = targets[hook][TO_DRIVER] = NULL;
 }
@@ -62,8 +74,9 @@ static int enter(enum hook hook, enum route route, int (*handler)(const struct c
                  struct cuda_call *call) {
     if (!(call->function = target(hook, route)))
         return CUDA_NOT_INITIALIZED;
-    if (inside)
+    if (inside || !is_wanted(hook))
         return call_driver(call);
+    call->per_thread = rows[hook].flags == PER_THREAD_FLAG;
     inside = true;
     int result = handler(call);
     inside = false;
@@ -72,7 +85,8 @@ static int enter(enum hook hook, enum route route, int (*handler)(const struct c
 
 #define ENTRY(name, hook, route, handler)                                                          \
     int name(CUDA_PARAMS) {                                                                        \
-        return enter(hook, route, handler, &(struct cuda_call){.args = {a, b, c, d, e, f}});       \
+        return enter(hook, route, handler,                                                         \
+                     &(struct cuda_call){.args = {a, b, c, d, e, f, g, h, i, j, k}});              \
     }
 #define ENTRIES(symbol, name, since, flags, handler)                                               \
     static ENTRY(linked_##symbol, HOOK_##symbol, TO_NEXT,                                          \
@@ -107,8 +121,9 @@ void *hooks_substitute(const char *name, void *address) {
     if (address == entry(hook, TO_NEXT) && !target(hook, TO_NEXT))
         return NULL;
     if (address == entry(hook, TO_NEXT) && target(hook, TO_NEXT) == target(hook, TO_DRIVER))
-        return entry(hook, TO_DRIVER);
-    return address && address == target(hook, TO_DRIVER) ? entry(hook, TO_DRIVER) : address;
+        address = target(hook, TO_DRIVER);
+    return address && address == target(hook, TO_DRIVER) && is_wanted(hook) ? entry(hook, TO_DRIVER)
+                                                                            : address;
 }
 
 // The driver picks the form for the caller's version. We learn which by asking it for each form we
@@ -120,12 +135,13 @@ int hook_get_proc_address(const struct cuda_call *call) {
     if (result != CUDA_SUCCESS || !name || !address || !*address)
         return result;
     for (enum hook hook = 0; hook < HOOK_COUNT; hook++) {
-        if (strcmp(rows[hook].name, name) != 0 || !target(hook, TO_DRIVER))
+        if (strcmp(rows[hook].name, name) != 0 || !target(hook, TO_DRIVER) || !is_wanted(hook))
             continue;
         cuda_function *form = target(hook, TO_DRIVER);
         cuda_function *ask = target(HOOK_cuGetProcAddress, TO_DRIVER); // never a user's wrapper
         if (form != *address && ask)
-            ask((uintptr_t)name, (uintptr_t)&form, rows[hook].since, rows[hook].flags, 0, 0);
+            call_driver(&(struct cuda_call){ask, .args = {(uintptr_t)name, (uintptr_t)&form,
+                                                          rows[hook].since, rows[hook].flags}});
         if (form == *address) {
             *address = entry(hook, TO_DRIVER);
             break;

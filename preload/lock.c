@@ -2,6 +2,7 @@
 
 #include "contexts.h"
 #include "files.h"
+#include "lanes.h"
 #include "objects.h"
 #include "report.h"
 #include <errno.h>
@@ -29,6 +30,7 @@ static void after_fork(void) {
     objects_after_fork();
     files_after_fork();
     contexts_after_fork();
+    lanes_after_fork();
     budget_after_fork();
     report_after_fork();
 }

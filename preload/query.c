@@ -4,6 +4,7 @@
 #include "region.h"
 #include "rm.h"
 #include <errno.h>
+#include <stdlib.h>
 #include <string.h>
 
 static bool control(struct handle via, uint32_t object, uint32_t command, void *params,
@@ -58,4 +59,49 @@ bool query_uuid_by_instance(struct handle device, uint32_t instance, uint8_t *uu
         return true;
     }
     return false;
+}
+
+static unsigned read_ring(const struct rm_readings *answer, size_t engine_size,
+                          struct reading *readings) {
+    unsigned count = 0;
+    for (uint32_t i = 0; i < RM_READINGS; i++) {
+        const uint8_t *entry = answer->ring + (size_t)i * (answer->size / RM_READINGS);
+        struct rm_engine_reading engine;
+        uint64_t time = 0;
+        memcpy(&time, entry, sizeof time);
+        memcpy(&engine, entry + sizeof time + engine_size, sizeof engine);
+        if (time == 0)
+            continue;
+        unsigned at = count++;
+        for (; at > 0 && readings[at - 1].time > time; at--)
+            readings[at] = readings[at - 1];
+        readings[at] = (struct reading){.time = time, .busy = engine.busy, .pid = engine.pid};
+    }
+    return count;
+}
+
+// NVML would answer this too, but loading it takes long, and not every container has it. The driver
+// refuses a request of the wrong size, so each known layout is tried.
+unsigned query_readings(struct handle device, struct reading *readings) {
+    static const struct {
+        uint32_t engines, engine_size;
+    } layouts[] = {{6, 128}, {6, 116}, {4, 116}}; // from drivers 570, 550 and 535 on
+    struct rm_find_subdevice sub = {0};
+    if (!device.client || !control(device, device.id, RM_FIND_SUBDEVICE, &sub, sizeof sub))
+        return 0;
+    unsigned count = 0;
+    for (size_t i = 0; count == 0 && i < sizeof layouts / sizeof layouts[0]; i++) {
+        uint32_t size = RM_READINGS * (8 + layouts[i].engines * layouts[i].engine_size);
+        struct rm_readings *answer = calloc(1, sizeof *answer + size);
+        if (!answer)
+            break;
+        answer->type = RM_READINGS_PERFMON;
+        answer->size = size;
+        if (control(device, sub.handle, RM_GET_READINGS, answer, (uint32_t)sizeof *answer + size)) {
+            answer->size = size;
+            count = read_ring(answer, layouts[i].engine_size, readings);
+        }
+        free(answer);
+    }
+    return count;
 }

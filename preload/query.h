@@ -2,8 +2,7 @@
 // the caller's own descriptor and client.
 #pragma once
 
-#include <stdbool.h>
-#include <stdint.h>
+#include "pace.h"
 
 // A driver object, and the control file it is reached through.
 struct handle {
@@ -20,3 +19,6 @@ bool query_uuid(struct handle device, uint8_t *uuid);
 
 // `instance` is the number that the device was allocated with.
 bool query_uuid_by_instance(struct handle device, uint32_t instance, uint8_t *uuid);
+
+// Fills in up to RM_READINGS, oldest first and all but `ours`. Returns 0 if the driver gives none.
+unsigned query_readings(struct handle device, struct reading *readings);

@@ -63,6 +63,12 @@ enum blindness {
     BLIND_UNSAMPLED = 2, // the card's utilisation could not be read
 };
 
+enum company {
+    ALONE,
+    CROWDED,   // another process has used the GPU of late
+    CONTENDED, // another container has, and the card is never idle
+};
+
 // The compute budget that a container's processes share on one GPU. Times are in nanoseconds, and
 // instants are CLOCK_MONOTONIC's. All zero is a valid start.
 struct pace {
@@ -70,10 +76,10 @@ struct pace {
     word throttled;
     word blind;      // enum blindness
     word paid_until; // the work launched so far is within the share from this instant on
-    word timed;      // gpu_time before the correction by `scale`
+    word timed;      // the price of finished launches, before the correction by `scale`
     word scale;      // in 1/1024; 0 stands for 1024
     word loan;       // thousandths on top of the share
-    word crowded;    // not 0: another process has used the GPU of late
+    word company;    // enum company
     word shy_until;  // no loan before this
     word polled_at;  // this and the rest belong to whoever reads the utilisation
     word last_sample;

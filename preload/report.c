@@ -10,7 +10,7 @@
 #include <string.h>
 #include <time.h>
 
-static atomic_bool reported;
+static atomic_bool reported, reported_share;
 
 // Writing to a pipe that nobody reads would raise SIGPIPE, and to a full one would block.
 static bool stderr_ready(void) {
@@ -19,15 +19,12 @@ static bool stderr_ready(void) {
     return syscall(SYS_ppoll, &fd, 1, &now, NULL, 0) == 1 && fd.revents == POLLOUT;
 }
 
-void report(const char *format, ...) {
-    if (atomic_exchange(&reported, true) || !stderr_ready())
+static void write_once(atomic_bool *written, const char *text) {
+    if (atomic_exchange(written, true) || !stderr_ready())
         return;
-    char line[512] = "gpufence: ";
-    size_t length = strlen(line);
-    va_list args;
-    va_start(args, format);
-    (void)vsnprintf(line + length, sizeof line - length, format, args);
-    va_end(args);
+    char line[512];
+    size_t length = 0;
+    (void)snprintf(line, sizeof line, "gpufence: %.500s", text);
     for (; line[length]; length++) {
         if ((unsigned char)line[length] < ' ') // a path can hold anything
             line[length] = '?';
@@ -36,8 +33,21 @@ void report(const char *format, ...) {
     syscall(SYS_write, STDERR_FILENO, line, length + 1);
 }
 
+void report(const char *format, ...) {
+    char text[500];
+    va_list args;
+    va_start(args, format);
+    (void)vsnprintf(text, sizeof text, format, args);
+    va_end(args);
+    write_once(&reported, text);
+}
+
+void report_share(const char *text) {
+    write_once(&reported_share, text);
+}
+
 void report_after_fork(void) {
-    atomic_store(&reported, false);
+    reported = reported_share = false;
 }
 
 struct text size_text(uint64_t bytes) {

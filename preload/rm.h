@@ -43,6 +43,7 @@ enum rm_command {
     RM_GET_GID = 0x2080014a,
     RM_FB_GET_INFO = 0x20801301,
     RM_FB_GET_INFO_V2 = 0x20801303,
+    RM_GET_READINGS = 0x20802096,
 };
 
 enum rm_heap_function {
@@ -205,6 +206,23 @@ struct rm_import_objects {
     uint32_t parent, handles[128];
     uint8_t types[128];
     uint16_t count, first_index;
+};
+
+// The driver's ring of utilisation readings. Each is a time, then a record for each engine, of
+// which the second is for compute. The number and size of the records vary by version.
+enum {
+    RM_READINGS = 72,
+    RM_READINGS_PERFMON = 2,
+};
+
+struct rm_readings {
+    uint8_t type;
+    uint32_t size, count, oldest;
+    _Alignas(8) uint8_t ring[];
+};
+
+struct rm_engine_reading {
+    uint32_t busy, scale, pid;
 };
 
 #define RM_AT(type, field, offset) _Static_assert(offsetof(struct type, field) == (offset), #field)

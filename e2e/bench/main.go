@@ -57,10 +57,16 @@ func run(only, peer string, peerEnv []string, scale float64) error {
 	if err != nil {
 		return err
 	}
+	// A share that the measures never use up, so every launch is priced and none waits.
+	shared, err := r.Store().Create(region.Owner{ID: "share"}, []region.Limit{{GPU: card.UUID, Memory: limit, Compute: 900}}, region.Policy{})
+	if err != nil {
+		return err
+	}
 	variants := []variant{
 		{name: "bare"},
 		{name: "bare again"}, // shows the noise
 		{"gpufence", []string{"LD_PRELOAD=" + r.Path("bin/libgpufence.so"), region.Env + "=" + fence.Dir}},
+		{"with a share", []string{"LD_PRELOAD=" + r.Path("bin/libgpufence.so"), region.Env + "=" + shared.Dir}},
 	}
 	if peer != "" {
 		if _, err := os.Stat(peer); err != nil {

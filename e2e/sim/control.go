@@ -31,9 +31,11 @@ var commands = map[uint32]struct {
 	0x2080014a: {268, true, control.gid},
 	0x20801301: {0, true, func(c control) uint32 { return c.sizes(c.params) }},
 	0x20801303: {0, true, control.sizesV2},
+	0x20802096: {0, true, control.readings},
 	// The simulator's own, in place of the many that real libraries use; see lib/sim.h.
 	0x51300001: {36 + MaxGPUs*24, false, control.inventory},
 	0x51300002: {8 + 2048*16, true, control.processes},
+	0x51300003: {40 + batchSize*24, true, control.submit},
 }
 
 func (d *driver) controlRequest(c *client, r request) uint32 {

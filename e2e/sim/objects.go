@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"os"
 	"slices"
+	"sync"
 
 	"github.com/gpufence/gpufence/internal/size"
 )
@@ -34,6 +35,7 @@ type card struct {
 	GPU
 	index      int
 	used, peak uint64
+	engine     *engine
 }
 
 func (c *card) heap() uint64 { return c.Memory - Reserved }
@@ -58,6 +60,7 @@ type object struct {
 	children      map[*object]bool
 	card          *card
 	memory        *memory
+	queue         *queue
 }
 
 type client struct {
@@ -74,16 +77,28 @@ type driver struct {
 	exports    map[uint64]map[uint32]*memory // by file and index
 	lastHandle uint32
 	serving    uint64 // the file of the request in progress, which a real system call would keep open
+
+	virtual, noReadings bool
+	awaited             int // processes that have yet to join the virtual clock
+	sleepers            []sleeper
+	woken               *sync.Cond
 }
 
-func newDriver(machine Machine, control *os.File) *driver {
+func newDriver(machine Machine, control *os.File, lock sync.Locker) *driver {
 	d := &driver{
 		version: cmp.Or(machine.Driver, "580.95.05"), control: control,
 		clients: map[uint32]*client{}, exports: map[uint64]map[uint32]*memory{}, lastHandle: 0xc1d00000,
+		virtual: machine.VirtualClock > 0, awaited: machine.VirtualClock, noReadings: machine.NoReadings, woken: sync.NewCond(lock),
+	}
+	now := realTime()
+	if d.virtual {
+		now = virtualStart
 	}
 	for i, gpu := range machine.GPUs {
 		gpu.Memory = cmp.Or(gpu.Memory, 16*size.GiB)
-		d.cards = append(d.cards, &card{GPU: gpu, index: i})
+		on := &card{GPU: gpu, index: i, engine: newEngine(now - readingEvery)}
+		on.engine.runUntil(now) // a real card has readings from before
+		d.cards = append(d.cards, on)
 	}
 	return d
 }
@@ -115,6 +130,10 @@ func (d *driver) free(c *client, o *object) {
 	}
 	if o.memory != nil {
 		o.memory.drop(o)
+	}
+	if o.queue != nil {
+		o.queue.waiting = nil
+		o.card.engine.queues = slices.DeleteFunc(o.card.engine.queues, func(q *queue) bool { return q == o.queue })
 	}
 	delete(c.objects, o.handle)
 	if o.parent != nil {

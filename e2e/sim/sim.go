@@ -54,6 +54,10 @@ type GPU struct {
 type Machine struct {
 	GPUs   []GPU
 	Driver string // its version; a supported one if empty
+	// VirtualClock is how many processes will run GPU 0 on a virtual clock, which starts once all have
+	// joined it; see simClock in lib/cuda_work.c. With none, kernels take real time.
+	VirtualClock int
+	NoReadings   bool // the driver will not tell its utilisation
 }
 
 // UUID returns the UUID of the GPU at an index.
@@ -114,7 +118,7 @@ func (s *Simulator) open(libDir string, machine Machine) error {
 	if err != nil {
 		return err
 	}
-	s.driver = newDriver(machine, control)
+	s.driver = newDriver(machine, control, &s.mu)
 	socket := filepath.Join(state, "socket")
 	if s.listener, err = net.ListenUnix("unixpacket", &net.UnixAddr{Name: socket}); err != nil {
 		return err

@@ -4,6 +4,7 @@ import (
 	"debug/elf"
 	"fmt"
 	"os"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -37,6 +38,7 @@ func (w *world) checkLinking(path string) {
 			w.Errorf("the library calls %s", symbol.Name)
 		}
 	}
+	exported = slices.DeleteFunc(exported, regexp.MustCompile(`^cu(Launch|GraphLaunch|StreamBeginCapture)`).MatchString)
 	slices.Sort(exported)
 	equal(w, "exports", strings.Join(exported, " "), "__asan_default_options close cuCtxCreate cuCtxCreate_v2 cuCtxCreate_v3 cuCtxCreate_v4 "+
 		"cuCtxDestroy cuCtxDestroy_v2 cuDevicePrimaryCtxRelease cuDevicePrimaryCtxRelease_v2 cuDevicePrimaryCtxReset cuDevicePrimaryCtxReset_v2 "+

@@ -48,6 +48,19 @@ func (d *Driver) Use(gpu UUID) (Use, error) {
 	return use, nil
 }
 
+// Utilization returns the percentage of the driver's latest period in which a GPU ran any kernel.
+func (d *Driver) Utilization(gpu UUID) (uint32, error) {
+	handle, err := d.handle(gpu)
+	if err != nil {
+		return 0, err
+	}
+	rates, ret := handle.GetUtilizationRates()
+	if ret != nvml.SUCCESS {
+		return 0, fmt.Errorf("read the utilisation of %s: %w", gpu, ret)
+	}
+	return rates.Gpu, nil
+}
+
 // LimitCgroup has the driver itself hold the cgroup v2 directory dir to a limit. The limit goes with
 // the cgroup. A driver or GPU that cannot do this gives errors.ErrUnsupported.
 func (d *Driver) LimitCgroup(gpu UUID, dir string, bytes uint64) error {

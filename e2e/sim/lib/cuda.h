@@ -13,6 +13,7 @@ enum {
     INVALID_DEVICE = 101,
     INVALID_CONTEXT = 201,
     NOT_FOUND = 500,
+    NOT_READY = 600,
     CONTEXT_IS_DESTROYED = 709,
     UNKNOWN = 999,
 };
@@ -59,6 +60,10 @@ int block_new(unsigned gpu, struct context *context, uint64_t bytes, struct bloc
 int block_on_host(struct context *context, uint64_t bytes, struct block **block);
 void block_free(struct block *block);
 struct block *block_at(const char *address);
+
+int work_submit(unsigned gpu, uint64_t cost, uint64_t *sequence);
+int work_finish(unsigned gpu);
+int work_time_of(unsigned gpu, uint64_t sequence, uint64_t *at);
 
 // Each of these starts an API function.
 #define ENTER                                                                                      \

@@ -1,4 +1,4 @@
-// Contexts, and the streams and kernels that do nothing here.
+// Contexts, and modules, which hold nothing here.
 #include "cuda.h"
 #include <stdlib.h>
 
@@ -193,21 +193,14 @@ API int cuCtxSetLimit(int limit, uint64_t value) {
 
 API int cuCtxSynchronize(void) {
     ENTER_CONTEXT;
-    return SUCCESS;
+    return work_finish(context->gpu);
 }
 ALIAS(cuStreamSynchronize, cuCtxSynchronize);
-ALIAS(cuStreamDestroy_v2, cuCtxSynchronize);
 ALIAS(cuModuleUnload, cuCtxSynchronize);
-ALIAS(cuLaunchKernel, cuCtxSynchronize);
 
-API int cuLaunchKernel_ptsz(void) {
-    return cuCtxSynchronize();
-}
-
-API int cuStreamCreate(void **handle) {
+API int cuModuleLoadData(void **handle) {
     ENTER_CONTEXT;
     *handle = context;
     return SUCCESS;
 }
-ALIAS(cuModuleLoadData, cuStreamCreate);
-ALIAS(cuModuleGetFunction, cuStreamCreate);
+ALIAS(cuModuleGetFunction, cuModuleLoadData);

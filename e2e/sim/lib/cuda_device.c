@@ -192,15 +192,18 @@ API int cuGetProcAddress_v2(const char *name, void **address, int version, uint6
     if (!name || !address || version > VERSION)
         return INVALID_VALUE;
     char symbol[128];
-    (void)snprintf(symbol, sizeof symbol, "%s_ptsz", name);
-    *address = flags & per_thread_stream ? own_symbol(symbol) : NULL;
-    for (int form = 4; !*address && form > 1; form--) {
+    char per_thread[sizeof symbol + 8];
+    *address = NULL;
+    for (int form = 4; !*address && form > 0; form--) {
         (void)snprintf(symbol, sizeof symbol, "%s_v%d", name, form);
-        if (version >= introduced(symbol))
+        if (form == 1)
+            (void)snprintf(symbol, sizeof symbol, "%s", name);
+        else if (version < introduced(symbol))
+            continue;
+        (void)snprintf(per_thread, sizeof per_thread, "%s_ptsz", symbol);
+        if (!(flags & per_thread_stream) || !(*address = own_symbol(per_thread)))
             *address = own_symbol(symbol);
     }
-    if (!*address)
-        *address = own_symbol(name);
     if (status)
         *status = *address == NULL;
     return SUCCESS;

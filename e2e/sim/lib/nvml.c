@@ -142,7 +142,11 @@ API int nvmlDeviceGetMigMode(device d, unsigned *current, unsigned *pending) {
 
 API int nvmlDeviceGetComputeMode(device d, unsigned *out) {
     ON(d);
-    enum { DEFAULT = 0, PROHIBITED = 2, EXCLUSIVE_PROCESS = 3 };
+    enum {
+        DEFAULT = 0,
+        PROHIBITED = 2,
+        EXCLUSIVE_PROCESS = 3
+    };
     uint32_t mode = client.machine.gpus[gpu].mode;
     *out = DEFAULT;
     if (mode == SIM_EXCLUSIVE || mode == SIM_PROHIBITED)

@@ -11,7 +11,9 @@
 enum {
     SIM_INVENTORY = 0x51300001,
     SIM_PROCESSES = 0x51300002,
+    SIM_WORK = 0x51300003,
     SIM_MAX_PROCESSES = 2048,
+    SIM_BATCH = 64,
     RM_CLASS_CHANNEL_GROUP = 0xa06c,
     RM_GPU_LOST = 0x0f,
     RM_IN_USE = 0x63,
@@ -40,6 +42,15 @@ struct sim_processes {
     struct {
         uint64_t pid, bytes;
     } list[SIM_MAX_PROCESSES];
+};
+
+// Asks with new work, and on the virtual clock waits until `now` and for the work `await`. The
+// answer has the events that have passed. Times are in nanoseconds.
+struct sim_work {
+    uint64_t now, await, finished, count, is_virtual;
+    struct sim_item {
+        uint64_t at, cost, sequence; // an event has no cost
+    } items[SIM_BATCH];
 };
 
 // kernel.c: opens the control file, or returns -1.

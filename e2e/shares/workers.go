@@ -1,0 +1,158 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"os/exec"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/gpufence/gpufence/e2e/rig"
+	"github.com/gpufence/gpufence/internal/region"
+	"github.com/gpufence/gpufence/internal/size"
+)
+
+// container is a region and the processes in it.
+type container struct {
+	region  region.Region
+	workers []*rig.Process
+}
+
+type bench struct {
+	*rig.Rig
+	options
+	card *rig.Card
+
+	unfenced, withPeer    container
+	first, second, lender container
+	bare                  map[string]figures
+	problems              []error
+}
+
+func (b *bench) containers() []*container {
+	return []*container{&b.unfenced, &b.withPeer, &b.first, &b.second, &b.lender}
+}
+
+func (b *bench) limits(percent uint64) []region.Limit {
+	return []region.Limit{{GPU: b.card.UUID, Memory: size.Unlimited, Compute: 10 * percent}}
+}
+
+// startWorkers starts every process at once. Their shares are changed while they run.
+func (b *bench) startWorkers() error {
+	argv := []string{b.python, b.Path("e2e/shares/load.py")}
+	commands := map[*container][]*exec.Cmd{&b.unfenced: {b.Command(argv...)}}
+	if b.peer != "" {
+		cmd := b.Command(argv...)
+		cmd.Env = slices.Concat(cmd.Env, strings.Fields(b.peerEnv), []string{"LD_PRELOAD=" + b.peer, "CUDA_DEVICE_MEMORY_SHARED_CACHE=" + b.File("peer.cache")})
+		commands[&b.withPeer] = []*exec.Cmd{cmd}
+	}
+	for c, count := range map[*container]int{&b.first: 4, &b.second: 1, &b.lender: 1} {
+		var err error
+		if c.region, err = b.Store().Create(region.Owner{ID: fmt.Sprintf("%p", c)}, b.limits(100), region.Policy{Lend: c == &b.lender}); err != nil {
+			return err
+		}
+		for range count {
+			commands[c] = append(commands[c], b.Inside(c.region, argv...))
+		}
+	}
+	var (
+		wg sync.WaitGroup
+		mu sync.Mutex
+	)
+	for c, list := range commands {
+		for _, cmd := range list {
+			wg.Go(func() {
+				p, err := b.Spawn(cmd)
+				mu.Lock()
+				defer mu.Unlock()
+				switch {
+				case err == nil:
+					c.workers = append(c.workers, p)
+				case c == &b.withPeer:
+					fmt.Printf("The peer did not start: %v\n", err)
+				default:
+					b.note(err)
+				}
+			})
+		}
+	}
+	wg.Wait()
+	return b.err()
+}
+
+func (b *bench) note(err error) { b.problems = append(b.problems, err) }
+
+func (b *bench) err() error {
+	for _, c := range b.containers() {
+		for _, p := range c.workers {
+			if p.Err() != nil {
+				return fmt.Errorf("%w: %s", p.Err(), p.Job.Log)
+			}
+		}
+		if c.region.Dir == "" {
+			continue
+		}
+		if usage, err := c.region.Usage(); err != nil || usage.GPUs[0].Untimed || usage.GPUs[0].Unsampled {
+			return errors.Join(errors.New("the library could not measure the GPU"), err)
+		}
+	}
+	return errors.Join(b.problems...)
+}
+
+func (b *bench) setShare(c container, percent uint64) { b.note(c.region.SetLimits(b.limits(percent))) }
+
+// group is processes whose steps are counted together.
+type group []*rig.Process
+
+func (g group) start(load string, pause time.Duration) {
+	g.tell(fmt.Sprint("run ", load, " ", pause.Seconds()))
+}
+
+// figures are what a group did in one window.
+type figures struct {
+	rate          float64 // steps a second
+	step, slowest time.Duration
+	card          float64 // the whole card's utilisation by NVML, in percent
+}
+
+func (g group) tell(request string) (f figures) {
+	for _, p := range g {
+		n := p.Numbers(request, 4)
+		f.rate += float64(n[0]) / time.Duration(max(n[1], 1)).Seconds()
+		f.step, f.slowest = time.Duration(n[2]/max(n[0], 1)), max(f.slowest, time.Duration(n[3]))
+	}
+	return f
+}
+
+// measure lets running groups settle, then watches them for a window.
+func (b *bench) measure(settle, window time.Duration, groups ...group) []figures {
+	time.Sleep(settle)
+	for _, g := range groups {
+		g.tell("lap")
+	}
+	var sum, count float64
+	for start := time.Now(); time.Since(start) < window; count++ {
+		time.Sleep(100 * time.Millisecond)
+		percent, err := b.card.Utilization()
+		if err != nil {
+			b.note(err)
+		}
+		sum += float64(percent)
+	}
+	results := make([]figures, len(groups))
+	for i, g := range groups {
+		results[i] = g.tell("lap")
+		results[i].card = sum / count
+	}
+	return results
+}
+
+// once runs one process for one window.
+func (b *bench) once(c container, load string, pause, settle, window time.Duration) figures {
+	g := group(c.workers[:1])
+	g.start(load, pause)
+	defer g.tell("stop")
+	return b.measure(settle, window, g)[0]
+}

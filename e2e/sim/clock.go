@@ -1,0 +1,127 @@
+package sim
+
+import (
+	"slices"
+	"strconv"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	virtualStart = 1000 * time.Second
+	batchSize    = 64 // SIM_BATCH
+)
+
+func realTime() time.Duration {
+	var now unix.Timespec
+	_ = unix.ClockGettime(unix.CLOCK_MONOTONIC, &now) // every kernel has this clock
+	return time.Duration(now.Nano())
+}
+
+// sleeper is a process that waits on the virtual clock for an instant, and for its work to finish.
+type sleeper struct {
+	queue    *queue
+	until    time.Duration
+	sequence uint64
+}
+
+// submit takes a struct sim_work: a process's new work, and what it waits for.
+func (c control) submit() uint32 {
+	const header, itemSize = 40, 24
+	e := c.object.card.engine
+	if c.object.queue == nil {
+		c.object.queue = &queue{pid: c.pid}
+		e.queues = append(e.queues, c.object.queue)
+		c.awaited--
+		c.params.set64(0, 0) // it did not know which clock it is on
+	}
+	q := c.object.queue
+	for i := range min(c.params.u64(24), batchSize) {
+		item := c.params[header+itemSize*i:]
+		q.waiting = append(q.waiting, work{time.Duration(item.u64(0)), time.Duration(item.u64(8)), item.u64(16)})
+	}
+	if c.virtual {
+		c.sleep(sleeper{q, time.Duration(c.params.u64(0)), c.params.u64(8)})
+		c.params.set64(32, 1)
+	} else {
+		c.reap()
+		e.runUntil(realTime())
+	}
+	marks := q.marks[:min(len(q.marks), batchSize)]
+	q.marks = q.marks[len(marks):]
+	c.params.set64(0, uint64(e.now))
+	c.params.set64(16, q.finished)
+	c.params.set64(24, uint64(len(marks)))
+	for i, mark := range marks {
+		c.params.set64(header+itemSize*i, uint64(mark.at))
+		c.params.set64(header+itemSize*i+16, mark.sequence)
+	}
+	return statusOK
+}
+
+// sleep returns when the clock reaches what s waits for. The clock moves only while every process
+// sleeps, so a run comes out the same on any machine.
+func (c control) sleep(s sleeper) {
+	e := c.object.card.engine
+	isDue := func(s sleeper) bool { return e.now >= s.until && s.queue.finished >= s.sequence }
+	c.sleepers = append(c.sleepers, s)
+	for slices.Contains(e.queues, s.queue) && (c.awaited > 0 || !isDue(s)) {
+		if c.awaited > 0 || len(c.sleepers) < len(e.queues) || slices.ContainsFunc(c.sleepers, isDue) {
+			c.woken.Broadcast()
+			c.awaitOthers()
+			continue
+		}
+		limit := e.now + time.Second
+		for _, other := range c.sleepers {
+			if other.until > e.now {
+				limit = min(limit, other.until)
+			}
+		}
+		e.step(limit)
+	}
+	c.sleepers = slices.DeleteFunc(c.sleepers, func(other sleeper) bool { return other == s })
+	c.woken.Broadcast()
+}
+
+// awaitOthers also wakes by itself, since nothing tells of a process's death.
+func (c control) awaitOthers() {
+	timer := time.AfterFunc(5*time.Millisecond, c.woken.Broadcast)
+	c.woken.Wait()
+	if !timer.Stop() {
+		c.reap()
+	}
+}
+
+// readingSizes returns the size of one reading and of an engine's record in it.
+func readingSizes(version string) (whole, engine int) {
+	switch major, _ := strconv.Atoi(version[:3]); {
+	case major >= 570:
+		return 776, 128
+	case major >= 550:
+		return 704, 116
+	default:
+		return 472, 116
+	}
+}
+
+func (c control) readings() uint32 {
+	const header, perfmon = 16, 2
+	whole, engineSize := readingSizes(c.version)
+	e := c.object.card.engine
+	switch {
+	case len(c.params) != header+readingsKept*whole || c.params[0] != perfmon || int(c.params.u32(4)) != readingsKept*whole:
+		return statusBadArgument
+	case c.noReadings:
+		return statusNotSupported
+	case !c.virtual:
+		e.runUntil(realTime())
+	}
+	for i := max(0, len(e.readings)-readingsKept); i < len(e.readings); i++ {
+		r, entry := e.readings[i], c.params[header+i%readingsKept*whole:]
+		entry.set64(0, uint64(r.end))
+		entry.set32(8+engineSize, uint32(r.busy*10000/readingEvery))
+		entry.set32(8+engineSize+8, uint32(r.pid))
+	}
+	return statusOK
+}

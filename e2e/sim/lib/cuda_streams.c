@@ -1,0 +1,193 @@
+// Streams, launches, events and graphs. A kernel takes a microsecond, and one more for each block.
+#include "cuda.h"
+#include <stdlib.h>
+
+enum {
+    RELAXED = 2,
+    CAPTURE_INVALIDATED = 901,
+    CAPTURE_UNSUPPORTED = 900,
+};
+
+struct graph {
+    uint64_t nodes, cost;
+    bool invalidated;
+};
+
+struct stream {
+    struct context *context;
+    struct graph *capture;
+};
+
+struct event {
+    struct context *context;
+    uint64_t context_id, sequence;
+};
+
+struct config {
+    uint32_t grid[3], block[3], shared_bytes;
+    struct stream *stream;
+};
+
+static __thread struct stream own_stream;
+static __thread int capture_mode;
+static struct graph *latest_capture; // in progress
+
+// Handle 0 is the legacy stream, or in the _ptsz forms the thread's own, which is also handle 2.
+static struct stream *find(struct stream *stream, bool per_thread) {
+    if ((uintptr_t)stream == 2 || (!stream && per_thread))
+        return &own_stream;
+    return (uintptr_t)stream == 1 ? NULL : stream;
+}
+
+static int context_of(const struct stream *stream, struct context **context) {
+    if (!stream || !stream->context)
+        return current_context(context);
+    *context = stream->context;
+    return (*context)->id ? SUCCESS : CONTEXT_IS_DESTROYED;
+}
+
+static int enqueue(struct stream *stream, uint64_t cost, uint64_t *sequence) {
+    ENTER;
+    struct context *context = NULL;
+    TRY(context_of(stream, &context));
+    if (!stream || !stream->capture)
+        return work_submit(context->gpu, cost, sequence);
+    stream->capture->nodes++;
+    stream->capture->cost += cost;
+    return SUCCESS;
+}
+
+static int launch(struct stream *stream, uint64_t blocks) {
+    uint64_t sequence = 0;
+    return enqueue(stream, (blocks + 1) * 1000, &sequence);
+}
+
+#define BOTH(name, body, ...)                                                                      \
+    API int name(__VA_ARGS__) {                                                                    \
+        const bool per_thread = false;                                                             \
+        return body;                                                                               \
+    }                                                                                              \
+    API int name##_ptsz(__VA_ARGS__) {                                                             \
+        const bool per_thread = true;                                                              \
+        return body;                                                                               \
+    }
+#define UNUSED __attribute__((unused))
+#define SHAPE                                                                                      \
+    UNUSED void *function, unsigned x, unsigned y, unsigned z, UNUSED unsigned threads_x,          \
+        UNUSED unsigned threads_y, UNUSED unsigned threads_z, UNUSED unsigned shared_bytes,        \
+        struct stream *stream
+
+static int begin_capture(struct stream *stream) {
+    ENTER;
+    if (!stream || stream->capture)
+        return CAPTURE_UNSUPPORTED;
+    latest_capture = stream->capture = calloc(1, sizeof(struct graph));
+    return stream->capture ? SUCCESS : OUT_OF_MEMORY;
+}
+
+BOTH(cuLaunchKernel, launch(find(stream, per_thread), (uint64_t)x *y *z), SHAPE)
+BOTH(cuLaunchCooperativeKernel, launch(find(stream, per_thread), (uint64_t)x *y *z), SHAPE)
+BOTH(cuLaunchKernelEx,
+     launch(find(c->stream, per_thread), (uint64_t)c->grid[0] * c->grid[1] * c->grid[2]),
+     const struct config *c)
+BOTH(cuGraphLaunch, enqueue(find(stream, per_thread), graph->cost, &(uint64_t){0}),
+     const struct graph *graph, struct stream *stream)
+BOTH(cuStreamBeginCapture_v2, begin_capture(find(stream, per_thread)), struct stream *stream)
+
+API int cuLaunchGridAsync(UNUSED void *function, unsigned x, unsigned y, struct stream *stream) {
+    return launch(find(stream, false), (uint64_t)x * y);
+}
+
+API int cuStreamEndCapture(struct stream *stream, struct graph **graph) {
+    ENTER;
+    if (!(stream = find(stream, false)) || !stream->capture)
+        return INVALID_VALUE;
+    *graph = stream->capture;
+    latest_capture = stream->capture = NULL;
+    return (*graph)->invalidated ? CAPTURE_INVALIDATED : SUCCESS;
+}
+
+API int cuStreamIsCapturing(struct stream *stream, int *status) {
+    ENTER;
+    *status = (stream = find(stream, false)) && stream->capture;
+    return SUCCESS;
+}
+
+API int cuThreadExchangeStreamCaptureMode(int *mode) {
+    int before = capture_mode;
+    capture_mode = *mode;
+    *mode = before;
+    return SUCCESS;
+}
+
+API int cuGraphGetNodes(const struct graph *graph, UNUSED void *nodes, uint64_t *count) {
+    *count = graph->nodes;
+    return SUCCESS;
+}
+
+API int cuGraphInstantiateWithFlags(struct graph **executable, struct graph *graph) {
+    *executable = graph;
+    return SUCCESS;
+}
+
+API int cuStreamCreate(struct stream **stream) {
+    ENTER_CONTEXT;
+    if (!(*stream = calloc(1, sizeof **stream)))
+        return OUT_OF_MEMORY;
+    (*stream)->context = context;
+    return SUCCESS;
+}
+
+API int cuStreamDestroy_v2(struct stream *stream) {
+    free(stream);
+    return SUCCESS;
+}
+
+API int cuStreamGetCtx(struct stream *stream, struct context **context) {
+    ENTER;
+    return context_of(find(stream, false), context);
+}
+
+API int cuEventCreate(struct event **event) {
+    ENTER_CONTEXT;
+    if (!(*event = calloc(1, sizeof **event)))
+        return OUT_OF_MEMORY;
+    **event = (struct event){context, context->id, 0};
+    return SUCCESS;
+}
+
+// The real library has freed such an event, and may crash.
+static void check_alive(const struct event *event) {
+    if (event->context->id != event->context_id)
+        abort();
+}
+
+API int cuEventRecord(struct event *event, struct stream *stream) {
+    check_alive(event);
+    return enqueue(find(stream, false), 0, &event->sequence);
+}
+
+// Asking after an event spoils a capture on any stream, unless the thread's mode is relaxed.
+static int time_of(const struct event *event, uint64_t *at) {
+    ENTER;
+    check_alive(event);
+    if (latest_capture && capture_mode != RELAXED) {
+        latest_capture->invalidated = true;
+        return CAPTURE_UNSUPPORTED;
+    }
+    return work_time_of(event->context->gpu, event->sequence, at);
+}
+
+API int cuEventQuery(const struct event *event) {
+    return time_of(event, &(uint64_t){0});
+}
+
+API int cuEventElapsedTime(float *milliseconds, const struct event *start,
+                           const struct event *stop) {
+    uint64_t from = 0;
+    uint64_t to = 0;
+    TRY(time_of(stop, &to));
+    TRY(time_of(start, &from));
+    *milliseconds = (float)(to - from) / 1e6F;
+    return SUCCESS;
+}

@@ -1,0 +1,87 @@
+// Hands kernels and events to the simulator's engine, and keeps this process's place on its clock.
+#include "cuda.h"
+#include <stdlib.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
+enum {
+    QUEUE_DEPTH = 1024, // a launch blocks beyond this
+    MARKS_KEPT = 4096,
+};
+
+static struct engine {
+    struct sim_work next;
+    uint64_t submitted, finished;
+    struct {
+        uint64_t sequence, at;
+    } marks[MARKS_KEPT];
+} engines[RM_MAX_GPUS];
+
+static uint64_t virtual_now; // 0 on the real clock
+
+static uint64_t now(void) {
+    struct timespec real = {0};
+    if (virtual_now)
+        return virtual_now;
+    syscall(SYS_clock_gettime, CLOCK_MONOTONIC, &real);
+    return (uint64_t)real.tv_sec * 1000000000 + (uint64_t)real.tv_nsec;
+}
+
+static int exchange(unsigned gpu, uint64_t until, uint64_t sequence) {
+    struct engine *engine = &engines[gpu];
+    struct sim_work *work = &engine->next;
+    bool more = true;
+    while (more) {
+        work->now = until > now() ? until : now();
+        work->await = sequence;
+        TRY(result_of(client_control(&cuda.client, cuda.client.gpus[gpu].subdevice, SIM_WORK, work,
+                                     sizeof *work)));
+        for (uint64_t i = 0; i < work->count; i++) {
+            engine->marks[work->items[i].sequence % MARKS_KEPT].sequence = work->items[i].sequence;
+            engine->marks[work->items[i].sequence % MARKS_KEPT].at = work->items[i].at;
+        }
+        virtual_now = work->is_virtual ? work->now : 0;
+        engine->finished = work->finished;
+        more = work->count == SIM_BATCH || engine->finished < sequence;
+        work->count = 0;
+        if (engine->finished < sequence)
+            usleep(100);
+    }
+    return SUCCESS;
+}
+
+int work_submit(unsigned gpu, uint64_t cost, uint64_t *sequence) {
+    struct engine *engine = &engines[gpu];
+    if (virtual_now) // the host's time for the call, as on an H200's machine
+        virtual_now += cost ? 4000 : 1400;
+    *sequence = ++engine->submitted;
+    engine->next.items[engine->next.count++] = (struct sim_item){now(), cost, *sequence};
+    if (virtual_now && engine->next.count < SIM_BATCH)
+        return SUCCESS;
+    return exchange(gpu, 0, *sequence > QUEUE_DEPTH ? *sequence - QUEUE_DEPTH : 0);
+}
+
+int work_finish(unsigned gpu) {
+    const struct engine *engine = &engines[gpu];
+    return engine->finished < engine->submitted ? exchange(gpu, 0, engine->submitted) : SUCCESS;
+}
+
+int work_time_of(unsigned gpu, uint64_t sequence, uint64_t *at) {
+    const struct engine *engine = &engines[gpu];
+    if (engine->finished < sequence && virtual_now != engine->next.now)
+        TRY(exchange(gpu, 0, 0));
+    if (engine->finished < sequence)
+        return NOT_READY;
+    *at = engine->marks[sequence % MARKS_KEPT].at;
+    return engine->marks[sequence % MARKS_KEPT].sequence == sequence ? SUCCESS : UNKNOWN;
+}
+
+// For a program on the virtual clock, which must send its own and its libraries' clock_gettime and
+// clock_nanosleep here. Sleeps until the instant unless that is 0, and returns the time.
+API uint64_t simClock(uint64_t until);
+uint64_t simClock(uint64_t until) {
+    if (until && exchange(cuda.devices[0].gpu, until, 0) != SUCCESS)
+        abort();
+    return now();
+}

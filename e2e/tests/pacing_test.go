@@ -1,0 +1,233 @@
+package tests
+
+import (
+	"fmt"
+	"math"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/gpufence/gpufence/e2e/rig"
+	"github.com/gpufence/gpufence/e2e/sim"
+	"github.com/gpufence/gpufence/internal/region"
+	"github.com/gpufence/gpufence/internal/size"
+)
+
+// These tests run on the simulator's virtual clock, so their times owe nothing to the machine.
+
+const (
+	second = time.Second
+	ms     = time.Millisecond
+	warm   = 2 * second // shares are judged from here to the end
+	end    = 8 * second
+)
+
+// Steps, as testdata/load.c reads them. The first four take 5 ms or a little less.
+const (
+	largeKernels = "1250 4 0"
+	smallKernels = "20 240 0"
+	oneGraph     = "5000 1 0"
+	mixedKernels = "4000 1 0 8 100 0"
+	deepQueue    = "1400 1000000 0"
+	tinyKernels  = "2 1000 0" // the host cannot launch them as fast as they run
+)
+
+var loads = map[string]string{"large": largeKernels, "small": smallKernels, "graph": oneGraph, "mixed": mixedKernels, "deep": deepQueue}
+
+type virtualWorld struct {
+	*world
+	program string
+	fences  int
+}
+
+func newVirtualWorld(t *testing.T, machine sim.Machine) *virtualWorld {
+	t.Helper()
+	machine.GPUs = make([]sim.GPU, 1)
+	w := &virtualWorld{world: newMachine(t, machine)}
+	w.program = w.File("load")
+	w.output("gcc", "-O1", "-rdynamic", "-o", w.program, "testdata/load.c", "-L"+w.sim.Dir, "-lcuda")
+	return w
+}
+
+func (w *virtualWorld) fence(percent uint64, policy region.Policy) region.Region {
+	w.Helper()
+	w.fences++
+	fence, err := w.Store().Create(region.Owner{ID: fmt.Sprint(w.fences)}, []region.Limit{{GPU: sim.UUID(0), Memory: size.Unlimited, Compute: 10 * percent}}, policy)
+	w.ok(err)
+	return fence
+}
+
+type load struct {
+	*rig.Job
+	w *virtualWorld
+}
+
+func (w *virtualWorld) load(fence region.Region, step string, from, to time.Duration) load {
+	w.Helper()
+	job, err := w.Start(w.Inside(fence, strings.Fields(fmt.Sprint(w.program, " ", from.Microseconds(), " ", to.Microseconds(), " ", step))...))
+	w.ok(err)
+	return load{job, w}
+}
+
+func (l load) result() (steps int, slowest time.Duration) {
+	l.w.Helper()
+	<-l.Done
+	lines := strings.Split(strings.TrimSpace(l.Log.String()), "\n")
+	if _, err := fmt.Sscan(lines[len(lines)-1], &steps, &slowest); err != nil {
+		l.w.Fatalf("the load printed %q", l.Log)
+	}
+	return steps, slowest
+}
+
+func (w *virtualWorld) gets(percent, within float64, from, to time.Duration, loads ...load) {
+	w.Helper()
+	var pids []int
+	for _, l := range loads {
+		l.result()
+		pids = append(pids, l.Cmd.Process.Pid)
+	}
+	got := 100 * w.sim.Share(from, to, pids...)
+	w.Logf("%.1f%% for %.0f%%", got, percent)
+	if math.Abs(got-percent) > within {
+		w.Errorf("from %v to %v it had %.1f%% of the GPU; want %.0f%%", from, to, got, percent)
+	}
+}
+
+func (l load) stallsAtMost(limit time.Duration) {
+	l.w.Helper()
+	if _, slowest := l.result(); slowest > limit {
+		l.w.Errorf("a step took %v, more than %v", slowest, limit)
+	}
+}
+
+func TestAloneALoadGetsItsShare(t *testing.T) {
+	for name, step := range loads {
+		for _, percent := range []uint64{10, 30, 70} {
+			t.Run(fmt.Sprint(name, "/", percent), func(t *testing.T) {
+				w := newVirtualWorld(t, sim.Machine{VirtualClock: 1})
+				fence := w.fence(percent, region.Policy{})
+				l := w.load(fence, step, 0, end)
+				w.gets(float64(percent), 2, warm, end, l)
+				if percent == 30 && step != deepQueue {
+					l.stallsAtMost(50 * ms)
+				}
+				used, had := w.usage(fence).GPUs[0], w.sim.Share(0, end, l.Cmd.Process.Pid)*end.Seconds()
+				if math.Abs(used.GPUTime.Seconds()/had-1) > 0.1 || used.Throttled < end/5 || used.Throttled > end+second {
+					t.Errorf("it had %.2f s, and the ledger says %v and %v throttled", had, used.GPUTime, used.Throttled)
+				}
+			})
+		}
+	}
+}
+
+// Events misjudge such kernels; each driver's layout of the readings must put that right.
+func TestTinyKernelsGetTheirShare(t *testing.T) {
+	for _, version := range []string{"535.113.01", "550.54.14", "580.95.05"} {
+		t.Run(version, func(t *testing.T) {
+			w := newVirtualWorld(t, sim.Machine{VirtualClock: 1, Driver: version})
+			fence := w.fence(10, region.Policy{})
+			w.gets(10, 1, warm, end, w.load(fence, tinyKernels, 0, end))
+			equal(w.world, "unsampled", w.usage(fence).GPUs[0].Unsampled, false)
+		})
+	}
+}
+
+func TestEachOfAPairGetsItsShare(t *testing.T) {
+	for _, steps := range [][2]string{{largeKernels, largeKernels}, {oneGraph, oneGraph}, {smallKernels, deepQueue}, {oneGraph, mixedKernels}} {
+		for _, shares := range [][2]uint64{{30, 70}, {20, 40}} {
+			t.Run(fmt.Sprint(steps, shares), func(t *testing.T) {
+				w := newVirtualWorld(t, sim.Machine{VirtualClock: 2})
+				a, b := w.load(w.fence(shares[0], region.Policy{}), steps[0], 0, end), w.load(w.fence(shares[1], region.Policy{}), steps[1], 0, end)
+				w.gets(float64(shares[0]), 5, warm, end, a)
+				w.gets(float64(shares[1]), 5, warm, end, b)
+				a.stallsAtMost(150 * ms)
+			})
+		}
+	}
+}
+
+// Every timing of a long launch then includes the neighbour's slices.
+func TestBesideANeighbourThatNeverRestsALoadGetsItsShare(t *testing.T) {
+	for _, step := range []string{largeKernels, oneGraph, "20000 1 0"} {
+		t.Run(step, func(t *testing.T) {
+			w := newVirtualWorld(t, sim.Machine{VirtualClock: 2})
+			w.load(w.fence(0, region.Policy{}), largeKernels, 0, end)
+			w.gets(30, 5, warm, end, w.load(w.fence(30, region.Policy{}), step, 400*ms, end))
+		})
+	}
+}
+
+func TestProcessesDrawOnOneBudgetAndTheRestGoOnWithoutTheDead(t *testing.T) {
+	w := newVirtualWorld(t, sim.Machine{VirtualClock: 4})
+	fence := w.fence(40, region.Policy{})
+	survivor := w.load(fence, largeKernels, 0, end+4*second)
+	all := []load{survivor, w.load(fence, oneGraph, 0, end), w.load(fence, smallKernels, 0, end), w.load(fence, deepQueue, 0, end)}
+	w.gets(40, 4, warm, end, all...)
+	w.gets(40, 4, end+400*ms, end+4*second, survivor)
+	survivor.stallsAtMost(500 * ms)
+}
+
+func TestADeepQueueIsHeldFromItsFirstLaunch(t *testing.T) {
+	w := newVirtualWorld(t, sim.Machine{VirtualClock: 1})
+	w.gets(30, 10, 0, 2*second, w.load(w.fence(30, region.Policy{}), deepQueue, 0, 3*second))
+}
+
+func TestALoadUnderItsShareNeverWaits(t *testing.T) {
+	for _, step := range []string{"1250 4 15000", "1000 100 400000"} {
+		t.Run(step, func(t *testing.T) {
+			w := newVirtualWorld(t, sim.Machine{VirtualClock: 1})
+			fence := w.fence(30, region.Policy{})
+			w.load(fence, step, 0, end).result()
+			used := w.usage(fence).GPUs[0]
+			equal(w.world, "throttled, and charged", fmt.Sprint(used.Throttled, used.GPUTime > second), "0s true")
+		})
+	}
+}
+
+func TestLentTimeGoesBackWithinASecond(t *testing.T) {
+	for name, step := range loads {
+		t.Run(name, func(t *testing.T) {
+			w := newVirtualWorld(t, sim.Machine{VirtualClock: 2})
+			const wakes, sleeps = 3 * second, 6 * second
+			borrower := w.load(w.fence(30, region.Policy{Lend: true}), step, 0, 12*second)
+			neighbour := w.load(w.fence(70, region.Policy{}), largeKernels, wakes, sleeps)
+			w.gets(100, 4, second, wakes, borrower)
+			w.gets(30, 5, wakes+second, sleeps, borrower)
+			w.gets(70, 6, wakes+second, sleeps, neighbour)
+			w.gets(100, 4, sleeps+4*second, 12*second, borrower)
+		})
+	}
+}
+
+func TestTimeThatANeighbourLeavesIsLent(t *testing.T) {
+	w := newVirtualWorld(t, sim.Machine{VirtualClock: 2})
+	borrower, neighbour := w.load(w.fence(20, region.Policy{Lend: true}), largeKernels, 0, end), w.load(w.fence(30, region.Policy{}), largeKernels, 0, end)
+	w.gets(55, 15, warm, end, borrower)
+	w.gets(30, 4, warm, end, neighbour)
+}
+
+func TestWithoutUtilisationTheShareHoldsAndNothingIsLent(t *testing.T) {
+	w := newVirtualWorld(t, sim.Machine{VirtualClock: 1, NoReadings: true})
+	fence := w.fence(30, region.Policy{Lend: true})
+	l := w.load(fence, largeKernels, 0, end)
+	w.gets(30, 2, warm, end, l)
+	equal(w.world, "lines about it", strings.Count(l.Log.String(), "cannot read the GPU's utilisation"), 1)
+	equal(w.world, "unsampled", w.usage(fence).GPUs[0].Unsampled, true)
+}
+
+func TestWithoutEventsWorkGoesOnAndTheLostCapIsReported(t *testing.T) {
+	w := newVirtualWorld(t, sim.Machine{VirtualClock: 1})
+	w.rebuildDriver("-DcuEventCreate=noEvents")
+	fence := w.fence(30, region.Policy{})
+	l := w.load(fence, largeKernels, 0, 3*second)
+	w.gets(100, 3, second, 3*second, l)
+	w.contains(l.Log.String(), "the compute share is not held")
+	equal(w.world, "untimed", w.usage(fence).GPUs[0].Untimed, true)
+}
+
+func TestAnAuditCountsTimeAndHoldsNothingBack(t *testing.T) {
+	w := newVirtualWorld(t, sim.Machine{VirtualClock: 1})
+	fence := w.fence(30, region.Policy{Audit: true})
+	w.gets(100, 2, 0, 3*second, w.load(fence, largeKernels, 0, 3*second))
+	equal(w.world, "whole seconds counted", w.usage(fence).GPUs[0].GPUTime.Round(second), 3*second)
+}

@@ -1,0 +1,108 @@
+#include "prices.h"
+
+#include "pace.h"
+#include <stdatomic.h>
+
+#define GET(field) atomic_load_explicit(&price->field, memory_order_relaxed)
+#define SET(field, value) atomic_store_explicit(&price->field, value, memory_order_relaxed)
+
+// What an empty kernel adds to the card's busy time.
+#define LEAST (2 * MICROSECOND)
+// Timing a launch costs about 5 us, so each kind is timed once in this much of its own GPU time.
+#define TIME_EVERY (2 * MILLISECOND)
+#define TIME_SLICE (2 * MILLISECOND)
+
+enum {
+    PROBES = 4,
+    FIRST_TIMINGS = 4, // cold caches and loading make these run long, so the least counts
+    MOST_UNPRICED = 4,
+    STEADY = 8,
+    LOW_RISES_BY = 128, // a part in so many with each longer timing
+    MOST_INFLATION = 4,
+};
+
+static uint64_t min(uint64_t a, uint64_t b) {
+    return a < b ? a : b;
+}
+
+static uint64_t max(uint64_t a, uint64_t b) {
+    return a > b ? a : b;
+}
+
+struct price *prices_find(struct prices *prices, uint64_t key) {
+    const uint64_t count = sizeof prices->entries / sizeof prices->entries[0];
+    struct price *price = 0;
+    key |= 1; // 0 marks a free entry
+    for (uint64_t i = 0; i < PROBES; i++) {
+        price = &prices->entries[((key >> 32) + i) % count];
+        if (GET(key) == key)
+            return price;
+        if (GET(key) == 0)
+            break;
+    }
+    SET(key, key);
+    SET(amount, LEAST);
+    SET(until_timed, 0);
+    SET(unpriced, 0);
+    SET(timings, 0);
+    return price;
+}
+
+bool price_note_launch(struct price *price) {
+    int64_t left = GET(until_timed) - (int64_t)GET(amount);
+    SET(until_timed, left);
+    if (GET(timings) == 0)
+        SET(unpriced, GET(unpriced) + 1);
+    return left < 0;
+}
+
+// The interval varies, or it could keep step with a loop and always time the same launch of it.
+void price_schedule(struct price *price, uint64_t random) {
+    uint64_t timings = GET(timings);
+    uint64_t interval = timings < FIRST_TIMINGS ? 1 : min(LEAST << min(timings, 20), TIME_EVERY);
+    SET(until_timed, (int64_t)(interval / 2 + random % interval));
+}
+
+bool price_is_overdue(const struct price *price) {
+    return GET(timings) == 0 && GET(unpriced) > MOST_UNPRICED;
+}
+
+static uint64_t next_low(uint64_t low, uint64_t mean, uint64_t timing, uint64_t stretch) {
+    if (stretch == 0)
+        return min(timing, low + low / 16);
+    // The first slice is not waited for, and each later one comes with two switches.
+    uint64_t own_part = timing;
+    if (stretch > WHOLE_GPU && timing > TIME_SLICE)
+        own_part = min(timing, (timing + TIME_SLICE / 2) * (WHOLE_GPU - SWITCH_LOSS) / stretch);
+    if (min(low, timing) > 2 * TIME_SLICE && mean < low + low / 8) // no timing was ever undisturbed
+        low = min(low, own_part);
+    return min(min(timing, low + low / LOW_RISES_BY), max(low, own_part));
+}
+
+// Alone, the mean is the truth. In a crowd a timing is too long by whatever others ran in it, so
+// the lowest of late is; the mean then only bounds the error for a kernel whose work varies.
+struct lesson price_learn(struct price *price, uint64_t timing, uint64_t stretch) {
+    struct lesson lesson = {0};
+    uint64_t timings = GET(timings);
+    uint64_t mean = GET(mean);
+    uint64_t low = GET(low);
+    timing = max(timing, LEAST);
+    if (timings < FIRST_TIMINGS) {
+        mean = low = timings ? min(low, timing) : timing;
+        lesson.arrears = timings ? 0 : (timing - LEAST) * min(GET(unpriced), 2 * MOST_UNPRICED);
+        SET(steady, 0);
+    } else {
+        bool close = timing <= low + max(low / 4, TIME_SLICE / 2);
+        lesson.interrupted = !close && GET(steady) >= STEADY;
+        SET(steady, close ? GET(steady) + 1 : 0);
+        if (timing > 2 * mean) // a mishap or a change; the next launches will tell
+            SET(until_timed, 0);
+        mean = (7 * mean + min(timing, 2 * mean)) / 8;
+        low = next_low(low, mean, timing, stretch);
+    }
+    SET(mean, mean);
+    SET(low, low);
+    SET(amount, stretch ? max(low, mean / MOST_INFLATION) : mean);
+    SET(timings, timings + 1);
+    return lesson;
+}
