@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"os"
+	"regexp"
 	"slices"
 	"text/tabwriter"
 	"time"
@@ -22,10 +23,12 @@ type start func() (time.Duration, error)
 type comparison struct {
 	name          string
 	bare, changed start
+	usesNVML      bool
 }
 
 func main() {
 	rounds := flag.Int("rounds", 60, "how many starts of each kind")
+	only := flag.String("run", "", "measure only the starts that match this `pattern`")
 	child := flag.String("child", "", "be the process that measures NVML: `idle` or nvml")
 	flag.Parse()
 	var err error
@@ -35,7 +38,7 @@ func main() {
 	case *rounds < 1:
 		err = errors.New("-rounds must be 1 or more")
 	case *child == "":
-		err = run(*rounds)
+		err = run(*only, *rounds)
 	}
 	if err != nil {
 		fmt.Fprintln(os.Stderr, "hookbench:", err)
@@ -51,7 +54,11 @@ func listGPUs() error {
 	return err
 }
 
-func run(rounds int) error {
+func run(only string, rounds int) error {
+	pattern, err := regexp.Compile(only)
+	if err != nil {
+		return err
+	}
 	card, err := rig.OpenCard()
 	if err != nil {
 		return err
@@ -68,6 +75,9 @@ func run(rounds int) error {
 		}
 		comparisons, err := prepare(r, rig.RealGPU(card))
 		for i := 0; i < len(comparisons) && err == nil; i++ {
+			if name := comparisons[i].name; name != nvmlName && !pattern.MatchString(name) {
+				continue
+			}
 			var bare, noise, added []time.Duration
 			if bare, noise, added, err = comparisons[i].measure(rounds); err != nil {
 				break
@@ -75,8 +85,12 @@ func run(rounds int) error {
 			if comparisons[i].name == nvmlName {
 				nvml = quartile(added, 2)
 			}
+			beyond := "-"
+			if comparisons[i].usesNVML {
+				beyond = ms(quartile(added, 2) - nvml)
+			}
 			fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s to %s\t%s\n", comparisons[i].name, ms(quartile(bare, 2)), ms(quartile(noise, 2)),
-				ms(quartile(added, 2)), ms(quartile(added, 1)), ms(quartile(added, 3)), ms(quartile(added, 2)-nvml))
+				ms(quartile(added, 2)), ms(quartile(added, 1)), ms(quartile(added, 3)), beyond)
 		}
 		if r.Close(); errors.Is(err, errMissing) {
 			fmt.Println(err)

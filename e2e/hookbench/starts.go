@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"strings"
 	"time"
 
 	"github.com/gpufence/gpufence/e2e/rig"
@@ -14,6 +15,13 @@ import (
 const (
 	nvmlName = "a process that lists the GPUs by NVML"
 	device   = "gpufence.io/memory=2Gi"
+)
+
+// controlHook shows what podman itself spends on any precreate hook that changes the spec.
+const (
+	control     = "control=before"
+	controlHook = `{"version": "1.0.0", "stages": ["precreate"], "when": {"annotations": {"^control$": ""}},
+"hook": {"path": "/bin/sed", "args": ["sed", "s/\"before\"/\"after\"/"]}}`
 )
 
 var errMissing = errors.New("left out")
@@ -41,7 +49,7 @@ func nvmlAlone(r *rig.Rig, _ rig.GPUs) ([]comparison, error) {
 	child := func(kind string) start {
 		return func() (time.Duration, error) { return timed(r.Command(self, "-child", kind)) }
 	}
-	return []comparison{{nvmlName, child("idle"), child("nvml")}}, err
+	return []comparison{{nvmlName, child("idle"), child("nvml"), true}}, err
 }
 
 func underContainerd(r *rig.Rig, gpus rig.GPUs) ([]comparison, error) {
@@ -64,7 +72,7 @@ func underContainerd(r *rig.Rig, gpus rig.GPUs) ([]comparison, error) {
 			return time.Since(began), errors.Join(err, expectRegions(r.Store(), devices != nil), c.Stop(), c.Remove())
 		}
 	}
-	return []comparison{{"containerd, CDI device", with(), with(device)}}, err
+	return []comparison{{"containerd, CDI device", with(), with(device), true}}, err
 }
 
 func underPodman(rootless bool) setup {
@@ -80,15 +88,19 @@ func underPodman(rootless bool) setup {
 					return 0, err
 				}
 				took, err := timed(podman.Command("start", "c"))
-				err = errors.Join(err, expectRegions(podman.Store(), flags != nil))
+				err = errors.Join(err, expectRegions(podman.Store(), len(flags) > 0 && strings.Contains(flags[0], "gpufence")))
 				_, removeErr := rig.Output(podman.Command("rm", "--force", "--time=0", "c"))
 				time.Sleep(100 * time.Millisecond) // conmon's own clean-up must not overlap the next start
 				return took, errors.Join(err, removeErr)
 			}
 		}
+		if err == nil {
+			err = os.WriteFile(r.File("hooks/control.json"), []byte(controlHook), 0o644)
+		}
 		return []comparison{
-			{name + ", annotation", with(), with("--annotation=memory.gpufence.io=2Gi")},
-			{name + ", CDI device", with(), with("--device=" + device)},
+			{name + ", sed as a precreate hook", with(), with("--annotation=" + control), false},
+			{name + ", annotation", with(), with("--annotation=memory.gpufence.io=2Gi"), true},
+			{name + ", CDI device", with(), with("--device=" + device), true},
 		}, err
 	}
 }

@@ -27,11 +27,12 @@ func NewStore(stateDir string) (Store, error) {
 	return Store{filepath.Join(stateDir, "regions")}, err
 }
 
-var plainID = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9_.-]{0,127}$`)
+// A counted repeat would add a millisecond to the start of every hook.
+var plainID = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9_.-]*$`)
 
 // Region returns the place of a container's region. An ID that is not a plain file name is hashed.
 func (s Store) Region(id string) Region {
-	if !plainID.MatchString(id) {
+	if len(id) > 128 || !plainID.MatchString(id) {
 		id = fmt.Sprintf("_%x", sha256.Sum256([]byte(id)))
 	}
 	return Region{filepath.Join(s.dir, id)}
