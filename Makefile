@@ -43,7 +43,7 @@ define portable_library
 	@mkdir -p $(@D) build/$(2)
 	$(1) -shared -nostdlib -Wl,-soname,libc.so.6 -o build/$(2)/empty-libc.so -x c /dev/null
 	$(1) $(C_FLAGS) $(SHARED) $(if $(findstring aarch64,$(shell $(1) -dumpmachine)),-mno-outline-atomics) \
-		-flto -U_FORTIFY_SOURCE -fstack-protector-strong -fno-plt -nostdlib -o $@ $(PRELOAD) \
+		-flto -flto-partition=one -U_FORTIFY_SOURCE -fstack-protector-strong -fno-plt -nostdlib -o $@ $(PRELOAD) \
 		-Wl,--no-as-needed build/$(2)/empty-libc.so -Wl,-z,now,-z,nodelete,-z,noseparate-code,-z,noexecstack \
 		-Wl,--version-script=preload/versions.map
 endef

@@ -23,7 +23,7 @@ enum space {
 static _Thread_local bool making __attribute__((tls_model("initial-exec")));
 static unsigned retains[RM_MAX_GPUS];
 static atomic_bool has_managed;
-static _Atomic uint64_t generation;
+static _Atomic uint64_t generation; // changes whenever a context may have begun or ended
 
 bool contexts_making_one(void) {
     return making;
@@ -41,13 +41,12 @@ static uint64_t id_of(uintptr_t context) {
     return ASK(cuCtxGetId, context, &id, 0) ? id : 0;
 }
 
-uint64_t contexts_generation(void) {
-    return generation;
-}
-
 uint64_t contexts_identify(uintptr_t context) {
-    uint64_t id = id_of(context);
-    return id ? id : ~generation;
+    uint64_t id = 0;
+    int status = DRIVER(cuCtxGetId, context, &id, 0);
+    if (status == CUDA_NOT_INITIALIZED) // the driver lacks the function
+        return ~generation;
+    return status == CUDA_SUCCESS ? id : UNKNOWN_CONTEXT;
 }
 
 static int make(const struct cuda_call *call) {
@@ -90,6 +89,7 @@ static void finish(struct taken taken, bool ended) {
 static int end(const struct cuda_call *call, enum space space, uintptr_t address) {
     struct taken taken = take(space, address);
     int result = call_driver(call);
+    generation += space != MANAGED;
     finish(taken, result == CUDA_SUCCESS);
     return result;
 }
@@ -125,6 +125,7 @@ int hook_release(const struct cuda_call *call) {
     int result = call_driver(call);
     if (result != CUDA_SUCCESS)
         return result;
+    generation++;
     unsigned left = count_retain(device, -1);
     if (has_managed && !is_primary_active(device) && count_retain(device, 0) <= left)
         finish(take(PRIMARY, device), true);

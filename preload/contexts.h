@@ -9,10 +9,11 @@
 // Whether the calling thread is inside a call that makes a context.
 bool contexts_making_one(void);
 
-// Changes whenever a context may have been made, and so a dead one's pointer given out again.
-uint64_t contexts_generation(void);
+enum {
+    UNKNOWN_CONTEXT = 0,
+};
 
-// Differs for any two contexts that have had this pointer.
+// Differs for any two contexts that have had this pointer, and is UNKNOWN_CONTEXT between them.
 uint64_t contexts_identify(uintptr_t context);
 
 void contexts_after_fork(void);

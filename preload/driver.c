@@ -10,7 +10,8 @@ typedef int function_type(uintptr_t, uintptr_t, uintptr_t);
 static const char names[][36] = {DRIVER_FUNCTIONS(NAME)};
 static _Atomic(function_type *) addresses[DRIVER_FUNCTION_COUNT];
 
-int driver_call(enum driver_function function, uintptr_t a, uintptr_t b, uintptr_t c) {
+__attribute__((noinline)) int driver_call(enum driver_function function, uintptr_t a, uintptr_t b,
+                                          uintptr_t c) {
     function_type *address = atomic_load_explicit(&addresses[function], memory_order_relaxed);
     if (!address)
         addresses[function] = address = symbol_in_driver(names[function]);

@@ -14,9 +14,13 @@ enum {
     X(cuCtxGetCurrent)                                                                             \
     X(cuCtxGetDevice)                                                                              \
     X(cuCtxGetId)                                                                                  \
-    X(cuCtxPopCurrent_v2) X(cuCtxPushCurrent_v2) X(cuDeviceGetUuid) X(cuDevicePrimaryCtxGetState)  \
-        X(cuEventCreate) X(cuEventElapsedTime) X(cuEventQuery) X(cuEventRecord) X(cuStreamGetCtx)  \
-            X(cuStreamIsCapturing) X(cuThreadExchangeStreamCaptureMode)
+    X(cuCtxPopCurrent_v2)                                                                          \
+    X(cuCtxPushCurrent_v2)                                                                         \
+    X(cuDeviceGetUuid)                                                                             \
+    X(cuDevicePrimaryCtxGetState)                                                                  \
+    X(cuEventCreate)                                                                               \
+    X(cuEventElapsedTime) X(cuEventQuery) X(cuEventRecord) X(cuStreamGetCtx)                       \
+        X(cuStreamIsCapturing) X(cuThreadExchangeStreamCaptureMode)
 
 #define DRIVER_INDEX(symbol) DRIVER_##symbol,
 enum driver_function {

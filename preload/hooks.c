@@ -51,13 +51,14 @@ static void *next_in_scope(const char *symbol) {
     return global ? global : driver;
 }
 
-static cuda_function *target(enum hook hook, enum route route) {
+__attribute__((noinline)) static cuda_function *find_target(enum hook hook, enum route route) {
+    return targets[hook][route] =
+               (route == TO_NEXT ? next_in_scope : symbol_in_driver)(rows[hook].symbol);
+}
+
+static inline cuda_function *target(enum hook hook, enum route route) {
     cuda_function *function = atomic_load_explicit(&targets[hook][route], memory_order_relaxed);
-    if (!function) {
-        function = (route == TO_NEXT ? next_in_scope : symbol_in_driver)(rows[hook].symbol);
-        atomic_store_explicit(&targets[hook][route], function, memory_order_relaxed);
-    }
-    return function;
+    return function ? function : find_target(hook, route);
 }
 
 static bool is_wanted(enum hook hook) {
@@ -70,8 +71,9 @@ void hooks_forget_addresses(void) {
         targets[hook][TO_NEXT] = targets[hook][TO_DRIVER] = NULL;
 }
 
-static int enter(enum hook hook, enum route route, int (*handler)(const struct cuda_call *),
-                 struct cuda_call *call) {
+__attribute__((always_inline)) static inline int enter(enum hook hook, enum route route,
+                                                       int (*handler)(const struct cuda_call *),
+                                                       struct cuda_call *call) {
     if (!(call->function = target(hook, route)))
         return CUDA_NOT_INITIALIZED;
     if (inside || !is_wanted(hook))

@@ -12,21 +12,26 @@ static struct lane *lanes[REGION_GPUS];
 
 static _Thread_local struct {
     uintptr_t current, stream, context;
-    uint64_t generation;
+    uint64_t id;
+    bool is_only_lane;
     struct lane *lane;
 } last __attribute__((tls_model("initial-exec")));
 
+enum answer {
+    UNKNOWN,
+    NO,
+    YES
+};
+
+__attribute__((noinline)) static enum answer look_for_share(void) {
+    LOCKED;
+    return budget_has_share() ? YES : NO;
+}
+
 bool lanes_wanted(void) {
-    enum {
-        UNKNOWN,
-        NO,
-        YES
-    };
-    static atomic_int wanted;
-    if (wanted == UNKNOWN) {
-        LOCKED;
-        wanted = budget_has_share() ? YES : NO;
-    }
+    static _Atomic enum answer wanted;
+    if (wanted == UNKNOWN)
+        wanted = look_for_share();
     return wanted == YES;
 }
 
@@ -53,25 +58,32 @@ static struct lane *lane_of_context(uintptr_t context) {
     return lanes[gpu];
 }
 
-struct lane *lane_of(uintptr_t stream, bool fresh, uintptr_t *context) {
+__attribute__((noinline)) struct lane *lane_of(uintptr_t stream, uintptr_t *context) {
     uintptr_t current = 0;
     if (DRIVER(cuCtxGetCurrent, &current, 0, 0) != CUDA_SUCCESS)
         return NULL;
-    uint64_t generation = contexts_generation();
-    bool valid = last.lane && last.generation == generation;
-    if (fresh || !valid || last.current != current || last.stream != stream) {
-        uintptr_t owner = current;
-        if (stream > PER_THREAD_STREAM && DRIVER(cuStreamGetCtx, stream, &owner, 0) != CUDA_SUCCESS)
-            return NULL;
-        if (fresh || !valid || last.context != owner)
-            last.lane = lane_of_context(owner);
-        last.current = current;
-        last.stream = stream;
-        last.context = owner;
-        last.generation = generation;
-    }
-    *context = last.context;
+    *context = current;
+    if (stream > PER_THREAD_STREAM && DRIVER(cuStreamGetCtx, stream, context, 0) != CUDA_SUCCESS)
+        return NULL;
+    uint64_t id = contexts_identify(*context);
+    if (!last.lane || last.id != id || last.context != *context || id == UNKNOWN_CONTEXT)
+        last.lane = lane_of_context(*context);
+    last.current = current;
+    last.stream = stream;
+    last.context = *context;
+    last.id = id;
+    last.is_only_lane = last.lane && last.lane->limits->header.gpu_count == 1;
     return last.lane;
+}
+
+// Asking the driver anything is a third of what an unthrottled launch pays.
+struct lane *lane_guess(uintptr_t stream) {
+    uintptr_t context = 0;
+    if (last.is_only_lane ||
+        (last.lane && last.stream == stream &&
+         DRIVER(cuCtxGetCurrent, &context, 0, 0) == CUDA_SUCCESS && last.current == context))
+        return last.lane;
+    return lane_of(stream, &context);
 }
 
 struct terms lane_terms(const struct lane *lane) {
@@ -112,4 +124,5 @@ void lanes_after_fork(void) {
         lanes[i] = NULL;
     }
     last.lane = NULL;
+    last.is_only_lane = false;
 }

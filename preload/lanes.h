@@ -21,9 +21,11 @@ struct lane {
 // Whether the container had a compute share when this process first asked.
 bool lanes_wanted(void);
 
-// Returns the lane of a stream and its context, or NULL if either is not there. Unless `fresh`, the
-// answer may be the one that this thread last got for the same handles.
-struct lane *lane_of(uintptr_t stream, bool fresh, uintptr_t *context);
+// Returns the lane of a stream and its context, or NULL if either is not there.
+struct lane *lane_of(uintptr_t stream, uintptr_t *context);
+
+// The lane alone, and quickly: it may be the one that this thread last got for the same handles.
+struct lane *lane_guess(uintptr_t stream);
 
 struct terms lane_terms(const struct lane *lane);
 

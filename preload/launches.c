@@ -38,7 +38,8 @@ static int launch_kernel(const struct cuda_call *call, uintptr_t function,
     return throttle_launch(call, name_stream(call, shape->stream), key);
 }
 
-int hook_launch(const struct cuda_call *call) {
+// The driver's launch leaves the caches cold, so these two are each one straight run of code.
+__attribute__((flatten)) int hook_launch(const struct cuda_call *call) {
     const uintptr_t *a = call->args;
     struct shape shape = {.stream = a[8]};
     for (int i = 0; i < 3; i++) {
@@ -48,7 +49,7 @@ int hook_launch(const struct cuda_call *call) {
     return launch_kernel(call, a[0], &shape);
 }
 
-int hook_launch_ex(const struct cuda_call *call) {
+__attribute__((flatten)) int hook_launch_ex(const struct cuda_call *call) {
     const struct shape *shape = (const struct shape *)call->args[0];
     return shape ? launch_kernel(call, call->args[1], shape) : call_driver(call);
 }

@@ -13,7 +13,7 @@
 #define LOOK_BACK (3 * SECOND)
 #define MEMORY (2 * SECOND)      // of the correction
 #define PRIOR (20 * MILLISECOND) // keeps the correction near 1 while there is little to go by
-#define SHYNESS (600 * MILLISECOND)
+#define WARINESS (1500 * MILLISECOND)
 
 enum {
     UNIT_SCALE = 1024,
@@ -96,9 +96,10 @@ bool pace_claim_poll(struct pace *pace, uint64_t now, bool waiting) {
 }
 
 // Sets `company`, and returns whether another container is among those who ran of late.
-static bool note_company(struct pace *pace, const struct reading *readings, unsigned count) {
+static bool note_company(struct pace *pace, const struct reading *readings, unsigned count,
+                         uint64_t now) {
     const struct reading *previous = 0;
-    bool foreign = false;
+    bool foreign = now < pace->wary_until;
     bool several = false;
     for (const struct reading *r = readings; r < readings + count; r++) {
         if (r->busy < NOTICEABLY_BUSY || r->time + LOOK_BACK < readings[count - 1].time)
@@ -157,19 +158,19 @@ void pace_end_poll(struct pace *pace, struct terms terms, const struct reading *
         return;
     }
     pace->blind &= ~(uint64_t)BLIND_UNSAMPLED;
-    bool foreign = note_company(pace, readings, count);
+    bool foreign = note_company(pace, readings, count, now);
     if (readings[count - 1].time == pace->last_sample)
         return;
     correct(pace, readings, count, foreign);
     uint64_t busy = readings[count - 1].busy * WHOLE_GPU / FULLY_BUSY;
-    pace->loan = terms.lend && now >= pace->shy_until ? next_loan(pace->loan, busy, foreign) : 0;
+    pace->loan = terms.lend ? next_loan(pace->loan, busy, foreign) : 0;
 }
 
 // The readings can miss a neighbour for a second or more; the kernels that it interrupts do not.
 void pace_note_interruption(struct pace *pace, uint64_t now) {
     if (pace->company != ALONE)
         return;
-    pace->company = CROWDED;
-    pace->shy_until = now + SHYNESS;
+    pace->company = pace->loan ? CONTENDED : CROWDED;
+    pace->wary_until = now + WARINESS;
     pace->loan = 0;
 }

@@ -11,7 +11,7 @@
 
 enum {
     WHOLE_GPU = 1000,
-    SWITCH_LOSS = 80, // thousandths of the time in which two processes take turns
+    SWITCH_LOSS = 110, // thousandths of the time in which two processes take turns
 };
 
 // What the operator allows. The host can change it at any time.

@@ -17,6 +17,7 @@ enum {
     FIRST_TIMINGS = 4, // cold caches and loading make these run long, so the least counts
     MOST_UNPRICED = 4,
     STEADY = 8,
+    CALM = 48, // among so many timings on a card with idle time, one will have been undisturbed
     LOW_RISES_BY = 128, // a part in so many with each longer timing
     MOST_INFLATION = 4,
 };
@@ -67,16 +68,31 @@ bool price_is_overdue(const struct price *price) {
     return GET(timings) == 0 && GET(unpriced) > MOST_UNPRICED;
 }
 
-static uint64_t next_low(uint64_t low, uint64_t mean, uint64_t timing, uint64_t stretch) {
-    if (stretch == 0)
-        return min(timing, low + low / 16);
+// Beside a neighbour that never rests, every timing of a long launch is stretched. Its own part can
+// be guessed, but only to a slice or so, so the guess does not displace a timing from better days.
+static uint64_t next_low(struct price *price, uint64_t timing, uint64_t stretch) {
+    uint64_t low = GET(low);
+    if (stretch <= WHOLE_GPU || timing <= TIME_SLICE) {
+        SET(calm, (uint8_t)min(GET(calm) + 1U, CALM));
+        if (GET(guessed))
+            low = timing;
+        SET(guessed, false);
+        return min(timing, low + low / (stretch ? LOW_RISES_BY : 16));
+    }
     // The first slice is not waited for, and each later one comes with two switches.
-    uint64_t own_part = timing;
-    if (stretch > WHOLE_GPU && timing > TIME_SLICE)
-        own_part = min(timing, (timing + TIME_SLICE / 2) * (WHOLE_GPU - SWITCH_LOSS) / stretch);
-    if (min(low, timing) > 2 * TIME_SLICE && mean < low + low / 8) // no timing was ever undisturbed
-        low = min(low, own_part);
-    return min(min(timing, low + low / LOW_RISES_BY), max(low, own_part));
+    uint64_t guess =
+        min(timing, (timing + TIME_SLICE / 2) * (WHOLE_GPU - SWITCH_LOSS / 2) / stretch);
+    bool always_stretched = GET(calm) < CALM && low > 2 * TIME_SLICE && GET(mean) < low + low / 8;
+    if (always_stretched && !GET(guessed)) {
+        SET(guessed, true);
+        return guess;
+    }
+    if (GET(guessed) && timing > low + low / 4)
+        return (7 * low + guess) / 8;
+    if (GET(guessed))
+        low = timing;
+    SET(guessed, false);
+    return min(min(timing, low + low / LOW_RISES_BY), max(low, guess - guess / 4));
 }
 
 // Alone, the mean is the truth. In a crowd a timing is too long by whatever others ran in it, so
@@ -91,6 +107,8 @@ struct lesson price_learn(struct price *price, uint64_t timing, uint64_t stretch
         mean = low = timings ? min(low, timing) : timing;
         lesson.arrears = timings ? 0 : (timing - LEAST) * min(GET(unpriced), 2 * MOST_UNPRICED);
         SET(steady, 0);
+        SET(guessed, false);
+        SET(calm, 0);
     } else {
         bool close = timing <= low + max(low / 4, TIME_SLICE / 2);
         lesson.interrupted = !close && GET(steady) >= STEADY;
@@ -98,7 +116,7 @@ struct lesson price_learn(struct price *price, uint64_t timing, uint64_t stretch
         if (timing > 2 * mean) // a mishap or a change; the next launches will tell
             SET(until_timed, 0);
         mean = (7 * mean + min(timing, 2 * mean)) / 8;
-        low = next_low(low, mean, timing, stretch);
+        low = next_low(price, timing, stretch);
     }
     SET(mean, mean);
     SET(low, low);

@@ -10,7 +10,9 @@ struct price {
     _Atomic uint64_t amount; // what a launch is charged now
     _Atomic int64_t until_timed;
     _Atomic uint64_t mean, low;
-    _Atomic uint64_t unpriced; // launches before the first timing came in
+    _Atomic bool guessed; // `low` is no real timing
+    _Atomic uint8_t calm;
+    _Atomic uint32_t unpriced; // launches before the first timing came in
     _Atomic uint64_t timings;
     _Atomic uint64_t steady; // how many of them in a row were close to `low`
 };

@@ -80,7 +80,7 @@ struct pace {
     word scale;      // in 1/1024; 0 stands for 1024
     word loan;       // thousandths on top of the share
     word company;    // enum company
-    word shy_until;  // no loan before this
+    word wary_until; // a neighbour is assumed until then
     word polled_at;  // this and the rest belong to whoever reads the utilisation
     word last_sample;
     word timed_at_poll;

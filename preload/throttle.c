@@ -7,6 +7,7 @@
 
 // Launches are added up in the process, and go to the ledger in amounts of at least this.
 #define SETTLE_AT (500 * MICROSECOND)
+#define DEPOSIT (10 * MILLISECOND)
 #define LONGEST_SLEEP (200 * MILLISECOND) // the terms may change meanwhile
 // Borrowed time cannot be taken back once it is queued.
 #define MOST_BORROWED_QUEUE (100 * MILLISECOND)
@@ -42,7 +43,7 @@ static uint64_t sleep_until(uint64_t instant) {
 }
 
 // An error counts too: the launch will give it, and the stream is best left alone.
-static bool is_capturing(uintptr_t stream) {
+__attribute__((noinline)) static bool is_capturing(uintptr_t stream) {
     int status = 0;
     return DRIVER(cuStreamIsCapturing, stream, &status, 0) != CUDA_SUCCESS || status != 0;
 }
@@ -110,10 +111,12 @@ static bool is_too_far_ahead(const struct launch *launch, uint64_t now) {
     return ahead;
 }
 
-// The turn is fixed on arrival, so other processes cannot starve this one. Nothing is charged
-// before it comes, so a process that dies waiting leaves no debt.
-static uint64_t wait_for_turn(struct lane *lane, uint64_t now) {
+// The turn is fixed on arrival, so other processes cannot starve this one. Paying a deposit then
+// keeps their turns apart, and is all the debt that a process leaves if it dies waiting.
+static void wait_and_pay(struct lane *lane, uint64_t owed, uint64_t now) {
     uint64_t turn = pace_turn(lane->pace, lane_terms(lane), now);
+    uint64_t deposit = owed < DEPOSIT ? owed : DEPOSIT;
+    pace_charge(lane->pace, lane_terms(lane), deposit, now);
     lane_poll(lane, now, turn > now);
     while (now < turn && !pace_is_free(lane->pace, lane_terms(lane))) {
         uint64_t woken = sleep_until(turn - now < LONGEST_SLEEP ? turn : now + LONGEST_SLEEP);
@@ -121,7 +124,8 @@ static uint64_t wait_for_turn(struct lane *lane, uint64_t now) {
         if ((now = woken) < turn)
             lane_poll(lane, now, true);
     }
-    return now;
+    if (owed > deposit)
+        pace_charge(lane->pace, lane_terms(lane), owed - deposit, now);
 }
 
 static int launch_timed(const struct launch *launch) {
@@ -150,7 +154,7 @@ static int launch_timed(const struct launch *launch) {
 
 __attribute__((noinline)) static int settle_and_launch(struct launch *launch) {
     struct lane *lane = launch->lane;
-    if (lane_of(launch->stream, true, &launch->context) != lane)
+    if (lane_of(launch->stream, &launch->context) != lane)
         return call_driver(launch->call);
     if (is_capturing(launch->stream)) { // by a function that is not hooked
         throttle_expect_captures();
@@ -161,23 +165,23 @@ __attribute__((noinline)) static int settle_and_launch(struct launch *launch) {
         now = sleep_until(now + nap);
         nap += nap < MILLISECOND ? nap : 0;
     }
-    now = wait_for_turn(lane, now);
     uint64_t owed = atomic_exchange(&lane->owed, 0) + launch->price->amount;
     lane->launched += owed;
-    pace_charge(lane->pace, lane_terms(lane), owed, now);
+    wait_and_pay(lane, owed, now);
     return launch->timed ? launch_timed(launch) : call_driver(launch->call);
 }
 
 int throttle_launch(const struct cuda_call *call, uintptr_t stream, uint64_t key) {
     struct launch launch = {.call = call, .stream = stream, .key = key};
-    if (!(launch.lane = lane_of(stream, false, &launch.context)) ||
+    if (!(launch.lane = lane_guess(stream)) ||
         (has_captured && stream != LEGACY_STREAM && is_capturing(stream)))
         return call_driver(call);
     launch.price = prices_find(&launch.lane->prices, key);
     launch.timed = price_note_launch(launch.price);
-    uint64_t amount = launch.price->amount;
-    if (launch.timed || launch.lane->owed + amount >= SETTLE_AT)
+    uint64_t owed = launch.lane->owed + launch.price->amount;
+    if (launch.timed || owed >= SETTLE_AT)
         return settle_and_launch(&launch);
-    launch.lane->owed += amount;
+    // A race here miscounts by less than SETTLE_AT, and an atomic addition would cost every launch.
+    atomic_store_explicit(&launch.lane->owed, owed, memory_order_relaxed);
     return call_driver(call);
 }

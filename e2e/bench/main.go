@@ -9,7 +9,6 @@ import (
 	"os"
 	"regexp"
 	"slices"
-	"strings"
 	"text/tabwriter"
 	"time"
 
@@ -32,13 +31,13 @@ func main() {
 	peerEnv := flag.String("peer-env", "CUDA_DEVICE_MEMORY_LIMIT=8g LIBCUDA_LOG_LEVEL=0", "the `variables` that give the peer an 8 GiB limit")
 	scale := flag.Float64("scale", 1, "multiply the number of processes by this `factor`")
 	flag.Parse()
-	if err := run(*only, *peer, strings.Fields(*peerEnv), *scale); err != nil {
+	if err := run(*only, *peer, *peerEnv, *scale); err != nil {
 		fmt.Fprintln(os.Stderr, "bench:", err)
 		os.Exit(1)
 	}
 }
 
-func run(only, peer string, peerEnv []string, scale float64) error {
+func run(only, peer, peerEnv string, scale float64) error {
 	pattern, err := regexp.Compile(only)
 	if err != nil {
 		return err
@@ -69,10 +68,11 @@ func run(only, peer string, peerEnv []string, scale float64) error {
 		{"with a share", []string{"LD_PRELOAD=" + r.Path("bin/libgpufence.so"), region.Env + "=" + shared.Dir}},
 	}
 	if peer != "" {
-		if _, err := os.Stat(peer); err != nil {
+		env, err := r.PeerEnv(card, peer, peerEnv)
+		if err != nil {
 			return err
 		}
-		variants = append(variants, variant{"peer", append(peerEnv, "LD_PRELOAD="+peer, "CUDA_DEVICE_MEMORY_SHARED_CACHE="+r.File("peer.cache"))})
+		variants = append(variants, variant{"peer", env})
 	}
 
 	fmt.Printf("Running on %s.\n", card.Describe())

@@ -15,6 +15,7 @@ from collections.abc import Callable
 from typing import Any
 
 torch: Any = importlib.import_module("torch")
+WIDTH = 16384
 Step = Callable[[], int]  # returns how many steps have finished since it was last called
 
 
@@ -28,17 +29,17 @@ class Loads:
 
     def __init__(self) -> None:
         self.matrix, self.product = zeros(8192, 8192), zeros(8192, 8192)
-        self.vector = torch.zeros(6 << 20, device="cuda")
+        self.vector = torch.zeros(12 << 20, device="cuda")
         self.queued: collections.deque[Any] = collections.deque()
-        # One layer of a 70B model, run ten times.
-        self.qkv, self.out = zeros(10240, 8192), zeros(8192, 8192)
-        self.up, self.down = zeros(2 * 28672, 8192), zeros(8192, 28672)
+        # One layer of a 405B model, run three times. A smaller one would wait for Python.
+        self.qkv, self.out = zeros(WIDTH + 2048, WIDTH), zeros(WIDTH, WIDTH)
+        self.up, self.down = zeros(2 * 53248, WIDTH), zeros(WIDTH, 53248)
         self.keys, self.values = zeros(1, 8, 1024, 128), zeros(1, 8, 1024, 128)
-        self.words, self.token = zeros(32000, 8192), 0
+        self.words, self.token = zeros(32000, WIDTH), 0
         self.launch(1, 1)
         self.recorded = torch.cuda.CUDAGraph()
         with torch.cuda.graph(self.recorded):
-            self.launch(2, 200)
+            self.launch(2, 100)
 
     def launch(self, large: int, small: int) -> None:
         for _ in range(large):
@@ -52,7 +53,7 @@ class Loads:
         return 1
 
     def small(self) -> int:
-        self.launch(0, 400)
+        self.launch(0, 200)
         torch.cuda.synchronize()
         return 1
 
@@ -72,15 +73,15 @@ class Loads:
 
     def decode(self) -> int:
         f = torch.nn.functional
-        x = self.words[self.token].view(1, 8192)
-        for _ in range(10):
-            q, k, v = f.linear(f.rms_norm(x, (8192,)), self.qkv).split([8192, 1024, 1024], dim=1)
+        x = self.words[self.token].view(1, WIDTH)
+        for _ in range(3):
+            q, k, v = f.linear(f.rms_norm(x, (WIDTH,)), self.qkv).split([WIDTH, 1024, 1024], dim=1)
             self.keys[0, :, -1], self.values[0, :, -1] = k.view(8, 128), v.view(8, 128)
             seen = f.scaled_dot_product_attention(
-                q.view(1, 64, 1, 128), self.keys, self.values, enable_gqa=True
+                q.view(1, 128, 1, 128), self.keys, self.values, enable_gqa=True
             )
-            x = x + f.linear(seen.reshape(1, 8192), self.out)
-            gate, up = f.linear(f.rms_norm(x, (8192,)), self.up).chunk(2, dim=1)
+            x = x + f.linear(seen.reshape(1, WIDTH), self.out)
+            gate, up = f.linear(f.rms_norm(x, (WIDTH,)), self.up).chunk(2, dim=1)
             x = x + f.linear(f.silu(gate) * up, self.down)
         self.token = int(f.linear(x, self.words).argmax())
         return 1

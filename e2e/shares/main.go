@@ -24,7 +24,7 @@ func main() {
 	var o options
 	flag.StringVar(&o.python, "python", "python3", "the `interpreter` that has PyTorch")
 	flag.StringVar(&o.peer, "peer", "", "the `path` of another preload library to measure")
-	flag.StringVar(&o.peerEnv, "peer-env", "CUDA_DEVICE_SM_LIMIT=30 GPU_CORE_UTILIZATION_POLICY=force LIBCUDA_LOG_LEVEL=0", "the `variables` that cap the peer at 30%")
+	flag.StringVar(&o.peerEnv, "peer-env", "CUDA_DEVICE_MEMORY_LIMIT=16g CUDA_DEVICE_SM_LIMIT=30 GPU_CORE_UTILIZATION_POLICY=force LIBCUDA_LOG_LEVEL=0", "the `variables` that give the peer 16 GiB and 30%")
 	flag.StringVar(&o.chart, "chart", "", "draw the first table into this SVG `file`")
 	flag.StringVar(&o.only, "run", "", "run only the parts (alone, under, pairs, lend) that match this `pattern`")
 	flag.DurationVar(&o.window, "window", 10*time.Second, "how long to measure a load alone; the other parts take less")
@@ -55,7 +55,7 @@ func run(o options) error {
 	}
 	defer r.Close()
 	r.Env = []string{card.Only()}
-	b := &bench{Rig: r, options: o, card: card, bare: map[string]figures{}}
+	b := &bench{Rig: r, options: o, card: card, bare: map[string]figures{}, solo: map[string][]figures{}}
 	if err := b.startWorkers(); err != nil {
 		return err
 	}

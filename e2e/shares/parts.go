@@ -1,8 +1,11 @@
 package main
 
 import (
+	"cmp"
 	"fmt"
+	"math"
 	"os"
+	"slices"
 	"strings"
 	"time"
 )
@@ -35,6 +38,7 @@ func slowest(load string, f figures) string {
 func (b *bench) measureBare() {
 	for _, load := range b.loads {
 		b.bare[load] = b.once(b.unfenced, load, 0, settle, b.brief())
+		b.solo[load] = append(b.solo[load], b.bare[load])
 	}
 }
 
@@ -42,9 +46,11 @@ func (b *bench) measureBare() {
 func (b *bench) throughput(load string, f figures) float64 { return 100 * f.rate / b.bare[load].rate }
 
 // gpuTime is for a GPU that is shared, where NVML gives each reading whole to one process. It is the
-// steps done, at the GPU time that a step takes bare.
+// steps done, at the GPU time that a step took alone when the card was about as busy: a busy card
+// slows its clock.
 func (b *bench) gpuTime(load string, f figures) float64 {
-	return b.throughput(load, f) * b.bare[load].card / 100
+	alone := slices.MinFunc(b.solo[load], func(x, y figures) int { return cmp.Compare(math.Abs(x.card-f.card), math.Abs(y.card-f.card)) })
+	return f.rate * alone.card / alone.rate
 }
 
 func (b *bench) alone() {
@@ -62,6 +68,7 @@ func (b *bench) alone() {
 			}
 			f := b.measure(settle, b.window, g)[0]
 			rows[load], line.got = append(rows[load], cell(load, f)), append(line.got, f.card)
+			b.solo[load] = append(b.solo[load], f)
 			if share == peerShare {
 				stall = slowest(load, f)
 			}

@@ -4,8 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"os/exec"
-	"slices"
-	"strings"
 	"sync"
 	"time"
 
@@ -28,6 +26,7 @@ type bench struct {
 	unfenced, withPeer    container
 	first, second, lender container
 	bare                  map[string]figures
+	solo                  map[string][]figures // every measure of a load that ran alone
 	problems              []error
 }
 
@@ -44,8 +43,12 @@ func (b *bench) startWorkers() error {
 	argv := []string{b.python, b.Path("e2e/shares/load.py")}
 	commands := map[*container][]*exec.Cmd{&b.unfenced: {b.Command(argv...)}}
 	if b.peer != "" {
+		env, err := b.PeerEnv(b.card, b.peer, b.peerEnv)
+		if err != nil {
+			return err
+		}
 		cmd := b.Command(argv...)
-		cmd.Env = slices.Concat(cmd.Env, strings.Fields(b.peerEnv), []string{"LD_PRELOAD=" + b.peer, "CUDA_DEVICE_MEMORY_SHARED_CACHE=" + b.File("peer.cache")})
+		cmd.Env = append(cmd.Env, env...)
 		commands[&b.withPeer] = []*exec.Cmd{cmd}
 	}
 	for c, count := range map[*container]int{&b.first: 4, &b.second: 1, &b.lender: 1} {

@@ -127,3 +127,17 @@ func TestGetProcAddressKeepsTheDriversABI(t *testing.T) {
 	equal(w, "an unknown name", fmt.Sprint(unknown.Status(), unknown.Out), "0 [0 1]")
 	equal(w, "an unknown name by the old form", p.Try("cuGetProcAddress", "cuNoSuchThing", out, 12000, 0).Status(), 500)
 }
+
+func (w *world) exportOffset(name string) uint64 {
+	w.Helper()
+	file, err := elf.Open(w.Path("bin/libgpufence.so"))
+	w.ok(err)
+	defer file.Close()
+	symbols, err := file.DynamicSymbols()
+	w.ok(err)
+	i := slices.IndexFunc(symbols, func(s elf.Symbol) bool { return s.Name == name })
+	if i < 0 {
+		w.Fatalf("the library does not export %s", name)
+	}
+	return symbols[i].Value
+}

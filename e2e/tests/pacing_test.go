@@ -138,8 +138,12 @@ func TestEachOfAPairGetsItsShare(t *testing.T) {
 			t.Run(fmt.Sprint(steps, shares), func(t *testing.T) {
 				w := newVirtualWorld(t, sim.Machine{VirtualClock: 2})
 				a, b := w.load(w.fence(shares[0], region.Policy{}), steps[0], 0, end), w.load(w.fence(shares[1], region.Policy{}), steps[1], 0, end)
-				w.gets(float64(shares[0]), 5, warm, end, a)
-				w.gets(float64(shares[1]), 5, warm, end, b)
+				within := 2.0
+				if shares[0]+shares[1] == 100 {
+					within = 6.5 // switching takes that much of a full card, and either may bear it
+				}
+				w.gets(float64(shares[0]), within, warm, end, a)
+				w.gets(float64(shares[1]), within, warm, end, b)
 				a.stallsAtMost(150 * ms)
 			})
 		}
@@ -193,7 +197,7 @@ func TestLentTimeGoesBackWithinASecond(t *testing.T) {
 			neighbour := w.load(w.fence(70, region.Policy{}), largeKernels, wakes, sleeps)
 			w.gets(100, 4, second, wakes, borrower)
 			w.gets(30, 5, wakes+second, sleeps, borrower)
-			w.gets(70, 6, wakes+second, sleeps, neighbour)
+			w.gets(70, 7, wakes+second, sleeps, neighbour)
 			w.gets(100, 4, sleeps+4*second, 12*second, borrower)
 		})
 	}

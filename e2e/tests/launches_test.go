@@ -1,0 +1,167 @@
+package tests
+
+import (
+	"fmt"
+	"os"
+	"testing"
+	"time"
+
+	"github.com/gpufence/gpufence/e2e/probe"
+	"github.com/gpufence/gpufence/e2e/rig"
+	"github.com/gpufence/gpufence/e2e/sim"
+	"github.com/gpufence/gpufence/internal/region"
+	"github.com/gpufence/gpufence/internal/request"
+)
+
+// A simulated kernel of so many blocks takes 10 ms.
+const (
+	blocks     = 9999
+	kernelTime = 10 * time.Millisecond
+)
+
+func (w *world) shared(flags ...string) (*rig.Process, region.Region) {
+	w.Helper()
+	p := w.spawn(w.Command(append(append([]string{w.Path("bin/gpufence"), "run"}, flags...), w.Probe())...))
+	fence, err := rig.RegionOf(p.PID)
+	w.ok(err)
+	p.Use(0)
+	return p, fence
+}
+
+func kernelArgs(stream uint64) []any { return []any{1, blocks, 1, 1, 1, 1, 1, 0, stream, 0, 0} }
+
+func graphOf(p *probe.Probe, stream uint64, kernels int) uint64 {
+	p.Must("cuStreamBeginCapture_v2", stream, 0)
+	p.Time(kernels, p.Fn("cuLaunchKernel", kernelArgs(stream)...))
+	return p.Must("cuStreamEndCapture", stream, out)
+}
+
+// paces checks that eight launches are charged to a GPU. The first few go out before any is timed.
+func (w *world) paces(p *probe.Probe, fence region.Region, gpu int, launch probe.Call) {
+	w.Helper()
+	before := w.usage(fence).GPUs[gpu].GPUTime
+	p.Time(8, launch, p.Fn("cuCtxSynchronize"))
+	if charged := w.usage(fence).GPUs[gpu].GPUTime - before; charged < 3*kernelTime {
+		w.Errorf("%s: charged %v for 8 launches of %v", launch.Name, charged, kernelTime)
+	}
+}
+
+func TestEveryFormOfLaunchIsPacedHoweverItWasFound(t *testing.T) {
+	const perThread = 2
+	for _, name := range []string{"cuLaunchKernel", "cuLaunchKernelEx", "cuLaunchCooperativeKernel", "cuGraphLaunch", "cuLaunchGridAsync"} {
+		t.Run(name, func(t *testing.T) {
+			w := newWorld(t)
+			for way, find := range map[string]func(*probe.Probe) uint64{
+				"dlsym":            func(p *probe.Probe) uint64 { return p.Lookup(sim.CUDA, name) },
+				"cuGetProcAddress": func(p *probe.Probe) uint64 { return p.Must("cuGetProcAddress", name, out, 11080, 0) },
+				"per thread":       func(p *probe.Probe) uint64 { return p.Must("cuGetProcAddress_v2", name, out, 13000, perThread, 0) },
+				"linking": func(p *probe.Probe) uint64 { // the export, which is what the loader binds
+					return p.Try("dlvsym", p.Try("dlopen", w.Path("bin/libgpufence.so"), rtldNow).Value, "__asan_default_options", "GPUFENCE_1").Value +
+						w.exportOffset(name) - w.exportOffset("__asan_default_options")
+				},
+			} {
+				p, fence := w.shared("--compute", "90%")
+				args := kernelArgs(0)
+				switch name {
+				case "cuLaunchKernelEx":
+					args = []any{[14]uint32{blocks, 1, 1, 1, 1, 1}, 1, 0, 0}
+				case "cuGraphLaunch":
+					args = []any{graphOf(p.Probe, p.Must("cuStreamCreate", out, 1), 1), 0}
+				case "cuLaunchGridAsync":
+					args = []any{1, blocks, 1, 0}
+				}
+				w.paces(p.Probe, fence, 0, p.At(name+" by "+way, find(p.Probe), args...))
+			}
+		})
+	}
+}
+
+func TestALaunchIsChargedToItsStreamsGPU(t *testing.T) {
+	w := newWorld(t, sim.GPU{}, sim.GPU{})
+	p, fence := w.shared("--compute", "90%")
+	onFirst := p.Must("cuStreamCreate", out, 1)
+	p.Use(1)
+	w.paces(p.Probe, fence, 1, p.Fn("cuLaunchKernel", kernelArgs(0)...))
+	equal(w, "the first GPU's time", w.usage(fence).GPUs[0].GPUTime, 0)
+	second := w.usage(fence).GPUs[1].GPUTime
+	w.paces(p.Probe, fence, 0, p.Fn("cuLaunchKernel", kernelArgs(onFirst)...))
+	equal(w, "the second GPU's time", w.usage(fence).GPUs[1].GPUTime, second)
+}
+
+func TestCapturedLaunchesCostNothingAndTheCaptureStaysValid(t *testing.T) {
+	w := newWorld(t)
+	p, fence := w.shared("--compute", "90%")
+	captured, other := p.Must("cuStreamCreate", out, 1), p.Must("cuStreamCreate", out, 1)
+	w.paces(p.Probe, fence, 0, p.Fn("cuLaunchKernel", kernelArgs(captured)...))
+	before := w.usage(fence).GPUs[0].GPUTime
+	equal(w, "nodes", p.Must("cuGraphGetNodes", graphOf(p.Probe, captured, 100), 0, out), 100)
+	equal(w, "GPU time", w.usage(fence).GPUs[0].GPUTime, before)
+
+	p.Must("cuStreamBeginCapture_v2", captured, 0)
+	w.paces(p.Probe, fence, 0, p.Fn("cuLaunchKernel", kernelArgs(other)...))
+	p.Must("cuStreamEndCapture", captured, out)
+	equal(w, "the thread's capture mode", p.Must("cuThreadExchangeStreamCaptureMode", out), 0)
+}
+
+// The simulator aborts when it is handed an event of a context that has ended.
+func TestTimingsThatAreUnderWayEndWithTheirContext(t *testing.T) {
+	for name, flags := range map[string]string{"by ID": "", "by generation": "-DcuCtxGetId=noID"} {
+		t.Run(name, func(t *testing.T) {
+			w := newWorld(t)
+			if flags != "" {
+				w.rebuildDriver(flags)
+			}
+			p, fence := w.shared("--compute", "90%")
+			launch := p.Fn("cuLaunchKernel", kernelArgs(0)...)
+			p.Time(3, launch)
+			p.Must("cuDevicePrimaryCtxReset_v2", 0)
+			equal(w, "a launch with no context", p.Do(launch).Status(), 709)
+			p.Use(0)
+			w.paces(p.Probe, fence, 0, launch)
+			p.Finish()
+			equal(w, "exit status", p.Job.Cmd.ProcessState.ExitCode(), 0)
+		})
+	}
+}
+
+func TestAShareStartsNoThreadAndAChildInheritsNothing(t *testing.T) {
+	w := newWorld(t)
+	p, fence := w.shared("--compute", "90%")
+	launch := p.Fn("cuLaunchKernel", kernelArgs(0)...)
+	w.paces(p.Probe, fence, 0, launch)
+	before := w.usage(fence).GPUs[0].GPUTime
+	child := w.watch(p.Fork())
+	equal(w, "the child's launch", child.Do(launch).Status(), 3)
+	equal(w, "GPU time", w.usage(fence).GPUs[0].GPUTime, before)
+	for _, pid := range []int{p.PID, child.PID} {
+		threads, err := os.ReadDir(fmt.Sprintf("/proc/%d/task", pid))
+		w.ok(err)
+		equal(w, "threads", len(threads), 1)
+	}
+}
+
+func TestMilligpuSetsBothHalves(t *testing.T) {
+	w := newWorld(t)
+	_, fence := w.shared("--milligpu", "250")
+	equal(w, "limit", w.usage(fence).GPUs[0].Limit, region.Limit{GPU: sim.UUID(0), Memory: (16*gib-sim.Reserved)/4 - 32*mib, Compute: 250})
+	p, _ := w.shared("--compute", "12.5%")
+	_, total := p.MemInfo()
+	equal(w, "the card's size under a share alone", total, 16*gib-sim.Reserved)
+	equal(w, "environment", w.output(w.Path("bin/gpufence"), "run", "--compute", "12.5%", "sh", "-c", "echo $GPUFENCE_COMPUTE_LIMIT ${GPUFENCE_MEMORY_LIMIT-unset}"), "12.5% unset\n")
+	output, status := w.run(w.Command(w.Path("bin/gpufence"), "run", "--compute", "0.3", "true"))
+	equal(w, "status", status, 125)
+	w.contains(output, `--compute="0.3"`, "write 30%")
+}
+
+func TestAPodsShareIsPaced(t *testing.T) {
+	w := newWorld(t)
+	w.need(w.CanRunContainers())
+	node, err := w.StartNode(rig.NodeOptions{GPUs: rig.SimulatedGPUs(w.sim.Dir, 1)})
+	w.ok(err)
+	p, container, err := node.RunProbe(rig.Workload{Annotations: map[string]string{request.MilligpuKey: "250", request.ComputeKey: "5%"}, GPUs: []int{0}})
+	w.ok(err)
+	w.watch(p).Use(0)
+	w.paces(p, container.Region(), 0, p.Fn("cuLaunchKernel", kernelArgs(0)...))
+	used := w.usage(container.Region()).GPUs[0]
+	equal(w, "the share, and it waited", fmt.Sprint(used.Compute, used.Throttled > 0), "50 true")
+}
