@@ -22,7 +22,7 @@ PRELOAD := $(wildcard preload/*.c) preload/jump.S
 SIM_SHARED := e2e/sim/lib/kernel.c e2e/sim/lib/client.c
 HEADERS := $(wildcard preload/*.h preload/tests/*.h e2e/*/*.h e2e/sim/lib/*.h) preload/versions.map Makefile
 
-.PHONY: build arm64 runtimes test-programs test demo conformance bench hookbench scale storm fuzz lint format clean FORCE
+.PHONY: build arm64 runtimes test-programs test demo conformance bench shares hookbench scale storm fuzz lint format clean FORCE
 .DELETE_ON_ERROR:
 
 build: bin/gpufence bin/gpufence-nri bin/gpufence-hook bin/libgpufence.so bin/simgpu
@@ -72,7 +72,7 @@ build/librecord.so: e2e/record/record.c $(HEADERS)
 	@mkdir -p $(@D)
 	$(CC) $(C_FLAGS) -shared -fPIC -o $@ $<
 
-build/conformance build/bench build/demo build/scale build/hookbench: build/%: build build/probe build/librecord.so FORCE
+build/conformance build/bench build/demo build/scale build/hookbench build/shares: build/%: build build/probe build/librecord.so FORCE
 	cd e2e && $(GO_BUILD) -o ../$@ ./$*
 
 # The library's own tests, and the replay of traces, for each way of building them.
@@ -106,7 +106,7 @@ build/tools/runc:
 # Containers need root, so other users are spared building the runtimes.
 ROOT_ONLY = $(if $(filter 0,$(shell id -u)),runtimes)
 
-test-programs: build/conformance build/bench build/demo build/scale build/hookbench $(ROOT_ONLY)
+test-programs: build/conformance build/bench build/demo build/scale build/hookbench build/shares $(ROOT_ONLY)
 
 test: test-programs
 	@rm -f build/skipped
@@ -126,6 +126,9 @@ bench: build/bench
 
 hookbench: build/hookbench $(ROOT_ONLY)
 	build/hookbench $(ARGS)
+
+shares: build/shares
+	build/shares $(ARGS)
 
 scale: build/scale $(ROOT_ONLY)
 	build/scale $(ARGS)

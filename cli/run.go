@@ -29,6 +29,7 @@ func runCommand() *cli.Command {
 			&cli.StringFlag{Name: "compute", OnlyOnce: true, Usage: "a cap on each GPU's time: a `SHARE` such as 30%, or none"},
 			&cli.StringFlag{Name: "milligpu", OnlyOnce: true, Usage: "`N` thousandths of each GPU's memory and time; --memory and --compute override their half"},
 			&cli.StringFlag{Name: "managed-memory", Value: string(region.ManagedCharge), Usage: "the `POLICY` for cuMemAllocManaged: charge, allow or deny"},
+			&cli.StringFlag{Name: "compute-policy", Value: string(config.Strict), Usage: "the `POLICY` for a share: strict, or lend to use time that nobody else wants"},
 			&cli.BoolFlag{Name: "audit", Usage: "say what would be refused, and refuse nothing"},
 			&cli.StringFlag{Name: "library", TakesFile: true, Usage: "the `PATH` of libgpufence.so (default: beside gpufence, or in lib/gpufence)"},
 			&cli.StringFlag{Name: "state-dir", TakesFile: true, Sources: cli.EnvVars("GPUFENCE_STATE_DIR"), Usage: "the `DIR` for the limit's files, best on a tmpfs (default: per user)"},
@@ -96,9 +97,10 @@ func settingsFrom(cmd *cli.Command) (config.Config, error) {
 	if cmd.Bool("audit") {
 		settings.Mode = config.Audit
 	}
-	managed := request.Source{Key: "--managed-memory", Value: cmd.String("managed-memory")}
-	if err := settings.Set("managedMemory", managed.Value); err != nil {
-		return settings, managed.Wrap(err)
+	for flag, key := range map[string]string{"managed-memory": "managedMemory", "compute-policy": "computePolicy"} {
+		if err := settings.Set(key, cmd.String(flag)); err != nil {
+			return settings, request.Source{Key: "--" + flag, Value: cmd.String(flag)}.Wrap(err)
+		}
 	}
 	return settings, nil
 }

@@ -1,5 +1,5 @@
-# gpufence-nri's settings, at their defaults. It reads /etc/gpufence/config.yaml, or the file named
-# with --config. When containerd launches it as /opt/nri/plugins/90-gpufence, it reads
+# gpufence's settings, at their defaults. Its programs read /etc/gpufence/config.yaml, or the file named
+# with --config. When containerd launches gpufence-nri as /opt/nri/plugins/90-gpufence, that reads
 # /etc/nri/conf.d/90-gpufence.conf if that exists. An unknown key is an error, and an empty value
 # keeps the default.
 
@@ -21,12 +21,48 @@ nvmlLibrary: ""
 #   env   put it first in LD_PRELOAD, which env -i, su and sudo drop
 injection: file
 
-# enforce, or audit: count and report, but refuse nothing, kill nothing and show the real card. This
-# and managedMemory are fixed for a container when it is created.
+# enforce, or audit: count and report, but refuse nothing, kill nothing and show the real card. This,
+# managedMemory and computePolicy are fixed for a container when it is created.
 mode: enforce
 
 # cuMemAllocManaged: charge it in full to the current GPU, allow it uncharged, or deny it.
 managedMemory: charge
+
+# strict: a compute share is a cap. lend: a container may also use time that nobody else wants.
+computePolicy: strict
+
+# Other tools' ways of asking for a limit to understand too: any of hami and kai.
+compat: []
+
+# Among the GPUs that fit, auto takes the fullest (pack) or the emptiest (spread).
+placement: pack
+
+# The limits that placement puts on a GPU may add up to this many times its memory.
+memoryOvercommit: 1
+
+# The Kubernetes namespaces whose pods may take a GPU with devices.gpufence.io, out of the
+# scheduler's sight. "*" is all.
+grantNamespaces: []
+
+# Where NVIDIA's CDI spec is, as in the runtime's configuration. The device plugin writes its own
+# spec into the last.
+cdiSpecDirs: [/etc/cdi, /var/run/cdi]
+
+# More variables to set in a fenced container, each to UUID:PERCENT for its GPUs.
+memoryWeightEnv: []
+computeWeightEnv: []
+
+# Sell the GPUs to kubelet, in thousandths, under this name. false only enforces, beneath another
+# allocator.
+devicePlugin: false
+resourceName: gpufence.io/millis
+kubeletDir: /var/lib/kubelet
+
+# gpufence-hook as the runtime finds it, for the device plugin's grants. Empty: beside the program.
+hookPath: ""
+
+# Where metrics, /healthz and /readyz are served, or none.
+metricsAddress: 127.0.0.1:9412
 
 # What the sweep does when NVML shows a container over its limit twice running: report, or kill its
 # largest GPU processes until it fits.

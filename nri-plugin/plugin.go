@@ -26,10 +26,10 @@ type plugin struct {
 	runtime  string // the same for one runtime across restarts, and different for another
 	launched bool   // by the runtime, which then supplies the configuration
 
-	audit  bool
-	fencer *fence.Fencer
-	warden *warden.Warden
-	broken error // why a launched plugin has neither
+	settings config.Config
+	fencer   *fence.Fencer
+	warden   *warden.Warden
+	broken   error // why a launched plugin has neither
 
 	// creating keeps a late answer on a lost connection from overtaking the next Synchronize.
 	creating sync.RWMutex
@@ -53,7 +53,7 @@ func (p *plugin) configure(settings config.Config) (err error) {
 	if p.fencer, err = fence.New(settings, node.Devices); err != nil {
 		return err
 	}
-	p.audit = settings.Mode == config.Audit
+	p.settings = settings
 	p.warden = warden.New(settings, p.fencer, node, logrus.StandardLogger())
 	go p.warden.Run(p.lifetime)
 	return nil
@@ -89,7 +89,7 @@ func (p *plugin) Synchronize(_ context.Context, pods []*api.PodSandbox, containe
 	}
 	var living []warden.Container
 	for _, container := range containers {
-		workload, err := translate(p.runtime, podByID[container.GetPodSandboxId()], container)
+		workload, err := p.translate(podByID[container.GetPodSandboxId()], container)
 		state, fenced := container.GetState(), isFenced(container)
 		if state != api.ContainerState_CONTAINER_STOPPED && (fenced || err != nil || workload.WantsFence()) {
 			living = append(living, warden.Container{Container: workload, Fenced: fenced, Running: state == api.ContainerState_CONTAINER_RUNNING})
@@ -106,13 +106,13 @@ func (p *plugin) CreateContainer(ctx context.Context, pod *api.PodSandbox, conta
 	p.creating.RLock()
 	defer p.creating.RUnlock()
 	start, log := time.Now(), logFor(pod, container)
-	workload, err := translate(p.runtime, pod, container)
+	workload, err := p.translate(pod, container)
 	var admission *fence.Admission
 	if err == nil {
 		admission, err = p.admit(ctx, workload)
 	}
 	switch {
-	case err != nil && p.audit:
+	case err != nil && p.settings.Mode == config.Audit:
 		log.WithError(err).Warn("would have refused")
 		if err := p.warden.Spare(workload); err != nil {
 			log.WithError(err).Error("cannot note that it was created in an audit; create it again before the audit ends")

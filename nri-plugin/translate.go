@@ -20,12 +20,12 @@ func displayName(pod *api.PodSandbox, container *api.Container) string {
 }
 
 // translate returns the container even with an error, which is in its annotations.
-func translate(runtime string, pod *api.PodSandbox, container *api.Container) (fence.Container, error) {
+func (p *plugin) translate(pod *api.PodSandbox, container *api.Container) (fence.Container, error) {
 	req, err := request.Annotations{Name: container.GetName(), Container: container.GetAnnotations(), Pod: pod.GetAnnotations()}.Request()
 	workload := fence.Container{
 		Owner: region.Owner{
 			ID: container.GetId(), Name: displayName(pod, container),
-			Adapter: adapter, Runtime: runtime, Cgroup: container.GetLinux().GetCgroupsPath(),
+			Adapter: adapter, Runtime: p.runtime, Cgroup: container.GetLinux().GetCgroupsPath(),
 		},
 		Request: req,
 		Env:     container.GetEnv(),

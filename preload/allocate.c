@@ -49,6 +49,8 @@ static int allocate(const struct call *call, const struct allocation *a) {
     int result = forward(call);
     if (charge && result == 0 && *a->status == RM_OK)
         books_commit(charge, a->parent, *a->handle, round_up(*a->size, 64 * KIB));
+    else if (charge && result == 0 && *a->status == RM_NO_MEMORY)
+        books_drop_for_full_card(charge);
     else
         books_drop(charge);
     return result;

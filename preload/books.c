@@ -111,6 +111,12 @@ void books_drop(struct charge *charge) {
     charge_drop(charge);
 }
 
+void books_drop_for_full_card(struct charge *charge) {
+    LOCKED;
+    budget_note_card_full(charge->gpu, charge->bytes);
+    charge_drop(charge);
+}
+
 void books_note_client(uint32_t client) {
     LOCKED;
     budget_note_client();

@@ -19,6 +19,9 @@ bool books_refuse_layout(void);
 // Gives up a reservation's charge, or one from books_hold.
 void books_drop(struct charge *charge);
 
+// The same after the driver has found no memory for it.
+void books_drop_for_full_card(struct charge *charge);
+
 // The driver reuses handles, so one that it has just given out cannot mean what it meant before.
 void books_note_client(uint32_t client);
 void books_note_device(struct handle device, uint32_t instance);

@@ -200,14 +200,16 @@ bool budget_refuse(int gpu, const uint8_t *uuid, enum kind kind, uint64_t bytes)
     char start[128];
     (void)snprintf(start, sizeof start, "%s %s on %s", verb(), size_text(bytes).s,
                    uuid_text(uuid).s);
+    bool denied = kind == KIND_MANAGED && budget_managed_policy() == MANAGED_DENY;
     if (gpu != NO_BUDGET)
-        ledger_note_refusal(ledger_for(gpu), bytes / REGION_PAGE);
+        ledger_note_refusal(ledger_for(gpu), bytes / REGION_PAGE,
+                            denied ? CAUSE_POLICY : CAUSE_LIMIT);
     if (!self.limits)
         report("%s: cannot use %s (%s); start the container or command again", start, self.path,
                self.problem);
     else if (gpu == NO_BUDGET)
         report("%s: this GPU was not given to the container", start);
-    else if (kind == KIND_MANAGED && budget_managed_policy() == MANAGED_DENY)
+    else if (denied)
         report("%s: the operator does not allow managed memory", start);
     else if (self.has_slot)
         report("%s: %s of the %s memory limit is in use", start,
@@ -219,6 +221,12 @@ bool budget_refuse(int gpu, const uint8_t *uuid, enum kind kind, uint64_t bytes)
     else
         report("%s: cannot lock %s (%s)", start, self.path, strerror(self.claim_error));
     return !is_audit();
+}
+
+void budget_note_card_full(int gpu, uint64_t bytes) {
+    ledger_note_refusal(ledger_for(gpu), bytes / REGION_PAGE, CAUSE_CARD_FULL);
+    report("the driver refused %s on %s: the card is full, though the memory limit has room",
+           size_text(bytes).s, uuid_text(self.limits->gpus[gpu].uuid).s);
 }
 
 bool budget_refuse_unknown(const char *what) {

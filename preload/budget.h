@@ -38,6 +38,9 @@ bool budget_refuse(int gpu, const uint8_t *uuid, enum kind kind, uint64_t bytes)
 // The same for a request that could not be understood.
 bool budget_refuse_unknown(const char *what);
 
+// The driver itself had no memory for an allocation that the limit allowed.
+void budget_note_card_full(int gpu, uint64_t bytes);
+
 struct budget budget_of(int gpu);
 bool budget_has_share(void);
 

@@ -19,8 +19,9 @@ enum {
     X(cuDeviceGetUuid)                                                                             \
     X(cuDevicePrimaryCtxGetState)                                                                  \
     X(cuEventCreate)                                                                               \
-    X(cuEventElapsedTime) X(cuEventQuery) X(cuEventRecord) X(cuStreamGetCtx)                       \
-        X(cuStreamIsCapturing) X(cuThreadExchangeStreamCaptureMode)
+    X(cuEventElapsedTime)                                                                          \
+    X(cuEventQuery) X(cuEventRecord) X(cuStreamGetCtx) X(cuStreamIsCapturing)                      \
+        X(cuThreadExchangeStreamCaptureMode)
 
 #define DRIVER_INDEX(symbol) DRIVER_##symbol,
 enum driver_function {

@@ -77,9 +77,10 @@ void ledger_note_peak(struct ledger_ref at, uint64_t used) {
     raise_to(&gpu_of(at)->peak, used);
 }
 
-void ledger_note_refusal(struct ledger_ref at, uint64_t pages) {
+void ledger_note_refusal(struct ledger_ref at, uint64_t pages, enum cause cause) {
     atomic_store(&gpu_of(at)->last_refused, pages);
-    atomic_fetch_add(&gpu_of(at)->refusals, 1);
+    atomic_store(&gpu_of(at)->last_cause, cause);
+    atomic_fetch_add(cause == CAUSE_CARD_FULL ? &gpu_of(at)->card_full : &gpu_of(at)->refusals, 1);
 }
 
 static void write_off(struct gpu_ledger *gpu, unsigned slot, uint64_t granted) {

@@ -17,7 +17,7 @@ bool ledger_reserve(struct ledger_ref at, unsigned slot, uint64_t pages, uint64_
 void ledger_release(struct ledger_ref at, unsigned slot, uint64_t pages);
 uint64_t ledger_used(struct ledger_ref at);
 void ledger_note_peak(struct ledger_ref at, uint64_t used);
-void ledger_note_refusal(struct ledger_ref at, uint64_t pages);
+void ledger_note_refusal(struct ledger_ref at, uint64_t pages, enum cause cause);
 
 // Takes back what dead processes hold, other than `own_slot`. It opens `path` to test their locks.
 void ledger_reclaim(struct ledger_ref at, const char *path, int own_slot);

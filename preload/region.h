@@ -89,13 +89,21 @@ struct pace {
     word reserved[2];
 };
 
+enum cause {
+    CAUSE_LIMIT,
+    CAUSE_CARD_FULL,
+    CAUSE_POLICY,
+};
+
 struct gpu_ledger {
     word head; // the latest reservation: its slot's new `granted` << HEAD_SLOT_BITS | the slot
     word peak;
     word refusals;
     word last_refused;
     word reclaimed;
-    word reserved[3];
+    word card_full;  // allocations within the limit that the driver refused
+    word last_cause; // of last_refused: an enum cause
+    word reserved;
     struct pace pace;
     word reserved_tail[488];
     struct account accounts[REGION_SLOTS];

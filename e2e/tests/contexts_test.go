@@ -27,13 +27,13 @@ func (w *world) rebuildDriver(flags string) {
 	w.make("-B", "CFLAGS=-O1 "+flags, path)
 }
 
-func (w *world) region(memory uint64, policy region.Policy) region.Region {
+func (w *world) region(memory uint64) region.Region {
 	w.Helper()
 	limits := make([]region.Limit, w.gpus)
 	for i := range limits {
 		limits[i] = region.Limit{GPU: sim.UUID(i), Memory: memory}
 	}
-	fence, err := w.Store().Create(region.Owner{ID: "test"}, limits, policy)
+	fence, err := w.Store().Create(region.Owner{ID: "test"}, limits, region.Policy{})
 	w.ok(err)
 	return fence
 }

@@ -155,7 +155,7 @@ func TestContextsFollowAModel(t *testing.T) {
 	for seed, variant := range []string{"plain", "no cuCtxGetId", "sanitized"} {
 		t.Run(variant, func(t *testing.T) {
 			w := newWorld(t, sim.GPU{}, sim.GPU{})
-			fence := w.region(modelLimit, region.Policy{})
+			fence := w.region(modelLimit)
 			cmd := w.Inside(fence, w.Probe())
 			switch variant {
 			case "no cuCtxGetId":

@@ -11,6 +11,7 @@ import (
 	"path/filepath"
 	"regexp"
 	"slices"
+	"strconv"
 	"strings"
 	"time"
 
@@ -41,6 +42,23 @@ type Config struct {
 	LogLevel      logrus.Level
 	LogFormat     string
 	LogFile       string
+
+	ComputePolicy ComputePolicy
+	Compat        []Compat
+
+	Placement        Placement
+	MemoryOvercommit float64
+	GrantNamespaces  []string
+	CDISpecDirs      []string
+	MemoryWeightEnv  []string
+	ComputeWeightEnv []string
+
+	DevicePlugin bool
+	ResourceName string
+	KubeletDir   string
+	HookPath     string
+
+	MetricsAddress string // empty for none
 }
 
 // Mode says whether limits are enforced.
@@ -49,18 +67,36 @@ type Mode string
 // Action is what the sweep does about a container that is over its limit.
 type Action string
 
-// The modes and actions.
+// ComputePolicy says whether a container may use more than its share of an idle GPU.
+type ComputePolicy string
+
+// Placement says which of the GPUs that fit is chosen.
+type Placement string
+
+// Compat is another tool whose way of asking for a limit is understood.
+type Compat string
+
+// The values of those.
 const (
 	Enforce Mode = "enforce"
 	Audit   Mode = "audit"
 
 	Report Action = "report"
 	Kill   Action = "kill"
+
+	Strict ComputePolicy = "strict"
+	Lend   ComputePolicy = "lend"
+
+	Pack   Placement = "pack"
+	Spread Placement = "spread"
+
+	HAMi Compat = "hami"
+	KAI  Compat = "kai"
 )
 
 // Policy returns the settings that the library needs.
 func (c *Config) Policy() region.Policy {
-	return region.Policy{Audit: c.Mode == Audit, Managed: c.ManagedMemory}
+	return region.Policy{Audit: c.Mode == Audit, Managed: c.ManagedMemory, Lend: c.ComputePolicy == Lend}
 }
 
 // Set checks and stores one setting, as if it were in the file.
@@ -81,6 +117,14 @@ func Default() Config {
 		NRIIndex:      "90", // after plugins that add devices
 		LogLevel:      logrus.InfoLevel,
 		LogFormat:     "text",
+
+		ComputePolicy:    Strict,
+		Placement:        Pack,
+		MemoryOvercommit: 1,
+		CDISpecDirs:      []string{"/etc/cdi", "/var/run/cdi"},
+		ResourceName:     "gpufence.io/millis",
+		KubeletDir:       "/var/lib/kubelet",
+		MetricsAddress:   "127.0.0.1:9412",
 	}
 }
 
@@ -96,19 +140,38 @@ func defaultLibraryDir() string {
 }
 
 // setters maps each key to the function that checks and stores its value.
-func (c *Config) setters() map[string]func(string) error {
-	return map[string]func(string) error{
-		"stateDir":      absolutePath(&c.StateDir),
-		"library":       absolutePath(&c.Library),
-		"libraryDir":    absolutePath(&c.LibraryDir),
-		"nvmlLibrary":   absolutePath(&c.NVMLLibrary),
-		"nriSocket":     absolutePath(&c.NRISocket),
-		"logFile":       absolutePath(&c.LogFile),
-		"logFormat":     oneOf(&c.LogFormat, "text", "json"),
-		"cgroupRoot":    absolutePath(&c.CgroupRoot),
-		"mode":          oneOf(&c.Mode, Enforce, Audit),
-		"managedMemory": oneOf(&c.ManagedMemory, region.ManagedCharge, region.ManagedAllow, region.ManagedDeny),
-		"overLimit":     oneOf(&c.OverLimit, Report, Kill),
+func (c *Config) setters() map[string]setter {
+	envName := matching(`[A-Za-z_][A-Za-z0-9_]*`, "names of variables: letters, digits and _")
+	return map[string]setter{
+		"stateDir":         absolutePath(&c.StateDir),
+		"library":          absolutePath(&c.Library),
+		"libraryDir":       absolutePath(&c.LibraryDir),
+		"nvmlLibrary":      absolutePath(&c.NVMLLibrary),
+		"nriSocket":        absolutePath(&c.NRISocket),
+		"logFile":          absolutePath(&c.LogFile),
+		"logFormat":        oneOf(&c.LogFormat, "text", "json"),
+		"cgroupRoot":       absolutePath(&c.CgroupRoot),
+		"mode":             oneOf(&c.Mode, Enforce, Audit),
+		"managedMemory":    oneOf(&c.ManagedMemory, region.ManagedCharge, region.ManagedAllow, region.ManagedDeny),
+		"overLimit":        oneOf(&c.OverLimit, Report, Kill),
+		"computePolicy":    oneOf(&c.ComputePolicy, Strict, Lend),
+		"compat":           listOf(&c.Compat, func(item *Compat) setter { return oneOf(item, HAMi, KAI) }),
+		"placement":        oneOf(&c.Placement, Pack, Spread),
+		"grantNamespaces":  listOf(&c.GrantNamespaces, matching(`\*|[a-z0-9][-a-z0-9]*`, `names of namespaces, or "*" for all`)),
+		"cdiSpecDirs":      listOf(&c.CDISpecDirs, absolutePath),
+		"memoryWeightEnv":  listOf(&c.MemoryWeightEnv, envName),
+		"computeWeightEnv": listOf(&c.ComputeWeightEnv, envName),
+		"devicePlugin":     onOrOff(&c.DevicePlugin),
+		"resourceName":     matching(`[a-z0-9][-a-z0-9.]*/[A-Za-z0-9][-A-Za-z0-9_.]*`, "a domain and a name, such as gpufence.io/millis")(&c.ResourceName),
+		"kubeletDir":       absolutePath(&c.KubeletDir),
+		"hookPath":         absolutePath(&c.HookPath),
+		"metricsAddress":   listenAddress(&c.MetricsAddress),
+		"memoryOvercommit": func(value string) (err error) {
+			if c.MemoryOvercommit, err = strconv.ParseFloat(strings.TrimSpace(value), 64); err != nil || !(c.MemoryOvercommit >= 1 && c.MemoryOvercommit <= 100) {
+				return errors.New("write a ratio from 1 to 100, such as 1.5")
+			}
+			return nil
+		},
 		"sweepInterval": func(value string) (err error) {
 			if c.SweepInterval, err = time.ParseDuration(strings.TrimSpace(value)); err != nil || c.SweepInterval < 10*time.Millisecond {
 				return errors.New("write a duration of 10ms or more, such as 5s")
@@ -131,25 +194,6 @@ func (c *Config) setters() map[string]func(string) error {
 			}
 			return nil
 		},
-	}
-}
-
-func absolutePath(target *string) func(string) error {
-	return func(value string) error {
-		if !filepath.IsAbs(value) || strings.ContainsRune(value, 0) {
-			return errors.New("write an absolute path")
-		}
-		*target = filepath.Clean(value)
-		return nil
-	}
-}
-
-func oneOf[T ~string](target *T, choices ...T) func(string) error {
-	return func(value string) error {
-		if *target = T(strings.ToLower(strings.TrimSpace(value))); !slices.Contains(choices, *target) {
-			return fmt.Errorf("write one of %s", strings.Trim(fmt.Sprint(choices), "[]"))
-		}
-		return nil
 	}
 }
 
@@ -198,8 +242,10 @@ func Parse(name string, content []byte) (Config, error) {
 	return config, nil
 }
 
-func set(setters map[string]func(string) error, key string, value any) error {
-	setter, ok := setters[key]
+var listKeys = []string{"compat", "grantNamespaces", "cdiSpecDirs", "memoryWeightEnv", "computeWeightEnv"}
+
+func set(setters map[string]setter, key string, value any) error {
+	store, ok := setters[key]
 	if !ok {
 		known := slices.Sorted(maps.Keys(setters))
 		bare := strings.NewReplacer("_", "", "-", "").Replace(key)
@@ -212,7 +258,17 @@ func set(setters map[string]func(string) error, key string, value any) error {
 		return nil
 	}
 	text := fmt.Sprint(value)
-	if err := setter(text); err != nil {
+	if items, isList := value.([]any); isList {
+		texts := make([]string, len(items))
+		for i, item := range items {
+			texts[i] = fmt.Sprint(item)
+		}
+		text = strings.Join(texts, ", ")
+		if !slices.Contains(listKeys, key) {
+			return fmt.Errorf("%s: write one value, not a list", key)
+		}
+	}
+	if err := store(text); err != nil {
 		return fmt.Errorf("%s: %q: %w", key, text, err)
 	}
 	return nil

@@ -3,6 +3,7 @@ package config
 import (
 	"os"
 	"path/filepath"
+	"reflect"
 	"strings"
 	"testing"
 
@@ -17,7 +18,7 @@ func TestTheShippedFileHasEveryKeyAtItsDefault(t *testing.T) {
 	got, err := Parse(path, content)
 	want := Default()
 	want.StateDir, want.LibraryDir = "/run/gpufence", "/var/lib/gpufence" // root's
-	if got != want || err != nil {
+	if !reflect.DeepEqual(got, want) || err != nil {
 		t.Errorf("got %+v, %v; want %+v", got, err, want)
 	}
 	for key := range got.setters() {
@@ -38,12 +39,12 @@ func TestFilesAsPeopleWriteThem(t *testing.T) {
 	want := Default()
 	want.Injection, want.LogLevel, want.NRIIndex, want.StateDir = request.InjectEnv, logrus.DebugLevel, "05", "/a b/ü#c"
 	for _, text := range sameSettings {
-		if got, err := Parse("f", []byte(text)); got != want || err != nil {
+		if got, err := Parse("f", []byte(text)); !reflect.DeepEqual(got, want) || err != nil {
 			t.Errorf("%q: got %+v, %v", text, got, err)
 		}
 	}
 	for _, text := range []string{"", "\n", "# nothing\n", "---\n"} {
-		if got, err := Parse("f", []byte(text)); got != Default() || err != nil {
+		if got, err := Parse("f", []byte(text)); !reflect.DeepEqual(got, Default()) || err != nil {
 			t.Errorf("%q: got %+v, %v", text, got, err)
 		}
 	}
@@ -54,7 +55,7 @@ var mistakes = map[string]string{
 	"state_dir: /a":                        "write stateDir",
 	"LogLevel: info":                       "write logLevel",
 	"stateDir: run":                        `f, line 1: stateDir: "run": write an absolute path`,
-	"stateDir: [/a]":                       "write an absolute path",
+	"stateDir: [/a]":                       "write one value",
 	"logLevel: loud":                       "write debug, info",
 	"logFormat: xml":                       "text json",
 	"injection: yes":                       "write file",
@@ -91,4 +92,20 @@ func FuzzParse(f *testing.F) {
 			t.Errorf("%q gave %+v", content, got)
 		}
 	})
+}
+
+func TestListsAsPeopleWriteThem(t *testing.T) {
+	for _, text := range []string{"compat: [hami, KAI]", "compat:\n  - hami\n  - kai", "compat: hami, kai"} {
+		if got, err := Parse("f", []byte(text)); err != nil || !reflect.DeepEqual(got.Compat, []Compat{HAMi, KAI}) {
+			t.Errorf("%q: got %v, %v", text, got.Compat, err)
+		}
+	}
+	for text, fix := range map[string]string{
+		"compat: [hami, volcano]": "one of hami kai", "mode: [audit]": "not a list", "memoryOvercommit: nan": "from 1 to 100",
+		"memoryOvercommit: 0.5": "from 1 to 100", "metricsAddress: 9412": "host and a port", "memoryWeightEnv: [A=B]": "names of variables",
+	} {
+		if _, err := Parse("f", []byte(text)); err == nil || !strings.Contains(err.Error(), fix) {
+			t.Errorf("%q: got %v, want %q in it", text, err, fix)
+		}
+	}
 }

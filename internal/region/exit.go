@@ -32,6 +32,8 @@ type GPUExit struct {
 	Peak        uint64   `json:"peak"`
 	Refusals    uint64   `json:"refusals"` // a count
 	LastRefused uint64   `json:"lastRefused"`
+	LastCause   Cause    `json:"lastCause,omitempty"`
+	CardFull    uint64   `json:"cardFull"`  // a count
 	Reclaimed   uint64   `json:"reclaimed"` // from processes that died holding memory
 }
 
@@ -52,6 +54,7 @@ func (s Store) Retire(r Region) (*Exit, error) {
 	for _, used := range usage.GPUs {
 		exit.GPUs = append(exit.GPUs, GPUExit{
 			GPU: used.GPU, Limit: used.Memory, Peak: used.Peak, Refusals: used.Refusals, LastRefused: used.LastRefused,
+			LastCause: used.LastCause, CardFull: used.CardFull,
 			Reclaimed: addPages(used.Reclaimed, used.Stale/pageSize),
 		})
 	}

@@ -74,7 +74,9 @@ type gpuLedger struct {
 	Refusals    uint64
 	LastRefused uint64
 	Reclaimed   uint64
-	_           [3]uint64
+	CardFull    uint64
+	LastCause   uint64
+	_           uint64
 	Pace        pace
 	_           [488]uint64
 	Accounts    [maxSlots]account
@@ -106,6 +108,9 @@ const (
 
 // managedPolicies is in the order of enum managed_policy.
 var managedPolicies = []Managed{ManagedCharge, ManagedAllow, ManagedDeny}
+
+// causes is in the order of enum cause.
+var causes = []Cause{CauseLimit, CauseCardFull, CausePolicy}
 
 func newHeader(magic string, gpus int) regionHeader {
 	return regionHeader{Magic: [8]byte([]byte(magic)), Version: formatVersion, GPUCount: uint32(gpus)}

@@ -27,6 +27,9 @@ func TestGoAndCAgree(t *testing.T) {
 	for i, policy := range managedPolicies {
 		checks = append(checks, fmt.Sprintf("MANAGED_%s == %d", strings.ToUpper(string(policy)), i))
 	}
+	for i, cause := range causes {
+		checks = append(checks, fmt.Sprintf("CAUSE_%s == %d", strings.ToUpper(strings.ReplaceAll(string(cause), "-", "_")), i))
+	}
 	for _, value := range []any{regionHeader{}, gpuLimits{}, limits{}, account{}, pace{}, gpuLedger{}, slot{}, ledger{}} {
 		goType := reflect.TypeOf(value)
 		cType := "struct " + snakeCase(goType.Name())

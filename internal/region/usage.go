@@ -32,6 +32,8 @@ type GPUUsage struct {
 	Reclaimed   uint64
 	LastRefused uint64
 	Refusals    uint64 // a count
+	CardFull    uint64 // a count of allocations within the limit that the driver refused
+	LastCause   Cause  // of LastRefused; empty if there was none
 
 	// The rest is kept only under a compute share.
 	GPUTime   time.Duration
@@ -39,6 +41,16 @@ type GPUUsage struct {
 	Untimed   bool          // launches could not be timed, so the share is not held
 	Unsampled bool          // the card's utilisation could not be read, so it is held less exactly
 }
+
+// Cause is why an allocation failed.
+type Cause string
+
+// The causes.
+const (
+	CauseLimit    Cause = "limit"
+	CauseCardFull Cause = "card-full"
+	CausePolicy   Cause = "policy" // for managed memory
+)
 
 // Usage reads the ledger. It does not map the file, which the container could truncate, and takes
 // the list of GPUs from the limits, which the container cannot write.
@@ -117,10 +129,13 @@ func readLedger(file io.ReaderAt, list []Limit, isAlive func(slot int) bool) (Us
 
 func (g *gpuLedger) sum(limit Limit, alive []bool) GPUUsage {
 	usage := GPUUsage{
-		Limit: limit, Refusals: g.Refusals,
+		Limit: limit, Refusals: g.Refusals, CardFull: g.CardFull,
 		GPUTime: time.Duration(min(g.Pace.GPUTime, math.MaxInt64)), Throttled: time.Duration(min(g.Pace.Throttled, math.MaxInt64)),
 		Untimed: g.Pace.Blind&blindUntimed != 0, Unsampled: g.Pace.Blind&blindUnsampled != 0,
 		Peak: addPages(0, g.Peak), Reclaimed: addPages(0, g.Reclaimed), LastRefused: addPages(0, g.LastRefused),
+	}
+	if g.Refusals|g.CardFull != 0 && g.LastCause < uint64(len(causes)) {
+		usage.LastCause = causes[g.LastCause]
 	}
 	// The latest reservation may not have reached its account yet.
 	latest := &g.Accounts[g.Head%maxSlots]
