@@ -61,7 +61,7 @@ func TestReadsFormatVersion1(t *testing.T) {
 	must(0, unix.FcntlFlock(holder.Fd(), unix.F_OFD_SETLK, &unix.Flock_t{Type: unix.F_WRLCK, Start: 1, Len: 1}))
 	want := Usage{Processes: 1, Claims: 7, GPUs: []GPUUsage{
 		{Limit: twoGPUs[0]},
-		{Limit: twoGPUs[1], Used: 45 * 4096, Context: 20 * 4096, Managed: 7 * 4096, Stale: 20 * 4096, Peak: 60 * 4096, Refusals: 2, LastRefused: 9 * 4096, Reclaimed: 4 * 4096},
+		{Limit: twoGPUs[1], Used: 45 * 4096, Context: 20 * 4096, Managed: 7 * 4096, Stale: 20 * 4096, Peak: 60 * 4096, Refusals: 2, LastCause: CauseLimit, LastRefused: 9 * 4096, Reclaimed: 4 * 4096},
 	}}
 	if got := must(r.Usage()); !reflect.DeepEqual(got, want) {
 		t.Errorf("got %+v\nwant %+v", got, want)
