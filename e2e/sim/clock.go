@@ -125,3 +125,19 @@ func (c control) readings() uint32 {
 	}
 	return statusOK
 }
+
+// utilization is the percentage of the latest whole period in which the card was busy.
+func (c control) utilization() uint32 {
+	e := c.object.card.engine
+	if c.noReadings {
+		return statusNotSupported
+	}
+	if !c.virtual {
+		c.reap()
+		e.runUntil(realTime())
+	}
+	if last := len(e.readings) - 1; last >= 0 {
+		c.params.set32(0, uint32(e.readings[last].busy*100/readingEvery))
+	}
+	return statusOK
+}

@@ -33,9 +33,10 @@ var commands = map[uint32]struct {
 	0x20801303: {0, true, control.sizesV2},
 	0x20802096: {0, true, control.readings},
 	// The simulator's own, in place of the many that real libraries use; see lib/sim.h.
-	0x51300001: {36 + MaxGPUs*24, false, control.inventory},
+	0x51300001: {36 + MaxGPUs*28, false, control.inventory},
 	0x51300002: {8 + 2048*16, true, control.processes},
 	0x51300003: {40 + batchSize*24, true, control.submit},
+	0x51300004: {4, true, control.utilization},
 }
 
 func (d *driver) controlRequest(c *client, r request) uint32 {
@@ -175,10 +176,11 @@ func (c control) inventory() uint32 {
 	c.params[:31].setText(0, c.version)
 	c.params.set32(32, uint32(len(c.cards)))
 	for i, on := range c.cards {
-		entry, uuid := c.params[36+24*i:], UUID(i)
+		entry, uuid := c.params[36+28*i:], UUID(i)
 		copy(entry, uuid[:])
 		entry.set32(16, uint32(Minor(i)))
 		entry.set32(20, uint32(on.Mode))
+		entry.set32(24, uint32(on.NUMANode))
 	}
 	return statusOK
 }

@@ -46,8 +46,9 @@ const (
 
 // GPU describes one card. The zero GPU is an ordinary one of 16 GiB.
 type GPU struct {
-	Memory uint64
-	Mode   Mode
+	Memory   uint64
+	Mode     Mode
+	NUMANode int // below 64, or -1 if the driver is not to know
 }
 
 // Machine describes what to simulate.

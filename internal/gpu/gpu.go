@@ -52,6 +52,8 @@ type Device struct {
 	Total  uint64 // bytes
 	Usable uint64 // Total less what the driver keeps for itself
 	Mode   ComputeMode
+	// NUMANode is the node whose memory and CPUs are nearest, or -1 if no one node is known to be.
+	NUMANode int
 	// Problem is why this GPU cannot be fenced, with the fix. The other GPUs still can.
 	Problem error
 }

@@ -94,3 +94,23 @@ func TestGPUsThatShareHostMemoryAreRefused(t *testing.T) {
 		}
 	}
 }
+
+func TestAGPUHasANUMANodeOnlyIfOneIsNearest(t *testing.T) {
+	for _, c := range []struct {
+		mask []uint
+		ret  nvml.Return
+		want int
+	}{
+		{[]uint{1, 0}, nvml.SUCCESS, 0},
+		{[]uint{0, 4}, nvml.SUCCESS, 66},
+		{[]uint{3, 0}, nvml.SUCCESS, -1},
+		{[]uint{1, 1}, nvml.SUCCESS, -1},
+		{[]uint{0, 0}, nvml.SUCCESS, -1},
+		{[]uint{1, 0}, nvml.ERROR_NOT_SUPPORTED, -1},
+	} {
+		device := &mock.Device{GetMemoryAffinityFunc: func(int, nvml.AffinityScope) ([]uint, nvml.Return) { return c.mask, c.ret }}
+		if got := numaNode(device); got != c.want {
+			t.Errorf("%+v: got %d", c, got)
+		}
+	}
+}

@@ -37,6 +37,7 @@ func newTwoGPUs() *twoGPUs {
 			GetMigModeFunc:                  func() (int, int, nvml.Return) { return 0, 0, nvml.ERROR_NOT_SUPPORTED },
 			GetMemoryInfo_v2Func:            func() (nvml.Memory_v2, nvml.Return) { return nvml.Memory_v2{Total: 1 << 30}, nvml.SUCCESS },
 			GetComputeModeFunc:              func() (nvml.ComputeMode, nvml.Return) { return nvml.COMPUTEMODE_DEFAULT, nvml.SUCCESS },
+			GetMemoryAffinityFunc:           func(int, nvml.AffinityScope) ([]uint, nvml.Return) { return nil, nvml.ERROR_NOT_SUPPORTED },
 			GetComputeRunningProcessesFunc:  none,
 			GetGraphicsRunningProcessesFunc: none,
 		}, nvml.SUCCESS

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"math/bits"
 	"os"
 	"strings"
 
@@ -76,6 +77,7 @@ func (d *Driver) describe(device *Device) error {
 	failed := func(what string, ret nvml.Return) error {
 		return fmt.Errorf("read its %s: %w; check it with nvidia-smi, or use another GPU", what, ret)
 	}
+	device.NUMANode = -1
 	handle, ret := d.lib.DeviceGetHandleByIndex(device.Index)
 	if ret != nvml.SUCCESS {
 		return failed("handle", ret)
@@ -107,8 +109,24 @@ func (d *Driver) describe(device *Device) error {
 		return failed("memory size", ret)
 	}
 	device.Total, device.Usable = memory.Total, memory.Total-min(memory.Reserved, memory.Total)
-	device.Mode = computeMode(handle)
+	device.Mode, device.NUMANode = computeMode(handle), numaNode(handle)
 	return nil
+}
+
+// numaNode does not use GetNumaNodeId, which is for GPUs that are NUMA nodes themselves.
+func numaNode(handle nvml.Device) int {
+	const maxNodes = 1024
+	words, ret := handle.GetMemoryAffinity(maxNodes, nvml.AFFINITY_SCOPE_NODE)
+	node, count := -1, 0
+	for i, word := range words {
+		if word != 0 {
+			node, count = i*bits.UintSize+bits.TrailingZeros(word), count+bits.OnesCount(word)
+		}
+	}
+	if ret != nvml.SUCCESS || count != 1 {
+		return -1
+	}
+	return node
 }
 
 func computeMode(handle nvml.Device) ComputeMode {

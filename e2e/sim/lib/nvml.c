@@ -154,6 +154,29 @@ API int nvmlDeviceGetComputeMode(device d, unsigned *out) {
     return SUCCESS;
 }
 
+API int nvmlDeviceGetMemoryAffinity(device d, unsigned words, unsigned long *mask, unsigned scope) {
+    ON(d);
+    (void)scope;
+    int32_t node = client.machine.gpus[gpu].numa_node;
+    if (words == 0)
+        return INVALID_ARGUMENT;
+    if (node < 0)
+        return NOT_SUPPORTED;
+    memset(mask, 0, words * sizeof *mask);
+    mask[0] = 1UL << node;
+    return SUCCESS;
+}
+
+API int nvmlDeviceGetUtilizationRates(device d, unsigned gpu_and_memory[2]) {
+    ON(d);
+    uint32_t percent = 0;
+    uint32_t status = client_control(&client, client.gpus[gpu].subdevice, SIM_UTILIZATION, &percent,
+                                     sizeof percent);
+    gpu_and_memory[0] = percent;
+    gpu_and_memory[1] = 0;
+    return status == RM_UNSUPPORTED ? NOT_SUPPORTED : result_of(status);
+}
+
 API int nvmlDeviceGetMemoryInfo_v2(device d, struct memory_v2 *memory) {
     ON(d);
     struct sizes sizes;

@@ -12,10 +12,12 @@ enum {
     SIM_INVENTORY = 0x51300001,
     SIM_PROCESSES = 0x51300002,
     SIM_WORK = 0x51300003,
+    SIM_UTILIZATION = 0x51300004,
     SIM_MAX_PROCESSES = 2048,
     SIM_BATCH = 64,
     RM_CLASS_CHANNEL_GROUP = 0xa06c,
     RM_GPU_LOST = 0x0f,
+    RM_UNSUPPORTED = 0x56,
     RM_IN_USE = 0x63,
     RM_CALL_FAILED = 0xffff,
 };
@@ -34,6 +36,7 @@ struct sim_inventory {
     struct {
         uint8_t uuid[16];
         uint32_t minor, mode;
+        int32_t numa_node;
     } gpus[RM_MAX_GPUS];
 };
 
