@@ -2,8 +2,10 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/containerd/nri/pkg/api"
@@ -13,6 +15,7 @@ import (
 	"github.com/gpufence/gpufence/internal/config"
 	"github.com/gpufence/gpufence/internal/fence"
 	"github.com/gpufence/gpufence/internal/gpu"
+	"github.com/gpufence/gpufence/internal/monitor"
 	"github.com/gpufence/gpufence/internal/size"
 	"github.com/gpufence/gpufence/internal/warden"
 )
@@ -30,6 +33,8 @@ type plugin struct {
 	fencer   *fence.Fencer
 	warden   *warden.Warden
 	broken   error // why a launched plugin has neither
+
+	connected atomic.Bool // and synchronized
 
 	// creating keeps a late answer on a lost connection from overtaking the next Synchronize.
 	creating sync.RWMutex
@@ -56,6 +61,16 @@ func (p *plugin) configure(settings config.Config) (err error) {
 	p.settings = settings
 	p.warden = warden.New(settings, p.fencer, node, logrus.StandardLogger())
 	go p.warden.Run(p.lifetime)
+	if settings.MetricsAddress != "" {
+		go monitor.Serve(p.lifetime, settings.MetricsAddress, monitor.Handler(p.ready), logrus.StandardLogger())
+	}
+	return nil
+}
+
+func (p *plugin) ready() error {
+	if !p.connected.Load() {
+		return errors.New("not connected to the runtime; check that it runs and has NRI enabled")
+	}
 	return nil
 }
 
@@ -98,6 +113,7 @@ func (p *plugin) Synchronize(_ context.Context, pods []*api.PodSandbox, containe
 	if err := p.warden.Adopt(adapter, p.runtime, living); err != nil {
 		logrus.WithError(err).Error("cannot look for orphans")
 	}
+	p.connected.Store(true)
 	logrus.WithField("adopted", len(living)).Info("connected to the runtime")
 	return nil, nil
 }

@@ -63,6 +63,7 @@ func serve(ctx context.Context, p *plugin, options ...stub.Option) error {
 	if err != nil {
 		return err
 	}
+	defer p.connected.Store(false)
 	if err := connection.Start(ctx); err != nil {
 		return err
 	}

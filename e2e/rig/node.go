@@ -30,6 +30,7 @@ type Node struct {
 // NodeOptions configure a node.
 type NodeOptions struct {
 	GPUs     GPUs
+	Metrics  bool   // the plugin serves them, on a loopback port that the kernel picks
 	Config   string // added to the plugin's configuration
 	CDI      bool   // gpufence's own devices are offered too
 	Launched bool   // containerd starts the plugin
@@ -120,6 +121,16 @@ func (r *Rig) settings(gpus GPUs) string {
 	return fmt.Sprintf("stateDir: %q\nlibraryDir: %q\nnriSocket: %q\nnvmlLibrary: %q\n", r.StateDir(), r.File("lib"), r.File("nri/nri.sock"), gpus.nvml)
 }
 
+func (n *Node) metricsSetting() string {
+	switch {
+	case strings.Contains(n.options.Config, "metricsAddress:"):
+		return ""
+	case n.options.Metrics:
+		return "\nmetricsAddress: 127.0.0.1:0\n"
+	}
+	return "\nmetricsAddress: none\n"
+}
+
 func (r *Rig) writeAll(files map[string]string) error {
 	for name, content := range files {
 		if err := errors.Join(os.MkdirAll(filepath.Dir(r.File(name)), 0o755), os.WriteFile(r.File(name), []byte(content), 0o644)); err != nil {
@@ -137,7 +148,7 @@ func (n *Node) writeFiles() error {
 	files := map[string]string{
 		"containerd.toml":         strings.NewReplacer("DIR", n.Dir, "RUNC", n.tool("runc")).Replace(containerdConfig),
 		"cdi/gpu.json":            string(spec),
-		"conf.d/90-gpufence.conf": n.settings(n.options.GPUs) + n.options.Config,
+		"conf.d/90-gpufence.conf": n.settings(n.options.GPUs) + n.options.Config + n.metricsSetting(),
 		"plugins/README":          "",
 		"sockets/README":          "",
 	}
