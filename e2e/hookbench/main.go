@@ -9,7 +9,6 @@ import (
 	"os"
 	"regexp"
 	"slices"
-	"text/tabwriter"
 	"time"
 
 	"github.com/gpufence/gpufence/e2e/rig"
@@ -27,7 +26,7 @@ type comparison struct {
 }
 
 func main() {
-	rounds := flag.Int("rounds", 60, "how many starts of each kind")
+	rounds := flag.Int("rounds", 40, "how many starts of each kind")
 	only := flag.String("run", "", "measure only the starts that match this `pattern`")
 	child := flag.String("child", "", "be the process that measures NVML: `idle` or nvml")
 	flag.Parse()
@@ -64,9 +63,8 @@ func run(only string, rounds int) error {
 		return err
 	}
 	fmt.Printf("Running on %s. Figures are ms, over %d rounds.\n", card.Describe(), rounds)
-	table := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)
-	defer func() { _ = table.Flush() }()
-	fmt.Fprintln(table, "start\tbare\tbare again adds\tadded\tquartiles\tbeyond NVML")
+	const row = "%-42s %6s %16s %6s %15s %12s\n"
+	fmt.Printf(row, "start", "bare", "bare again adds", "added", "quartiles", "beyond NVML")
 	var nvml time.Duration
 	for _, prepare := range []setup{nvmlAlone, underContainerd, underPodman(false), underPodman(true)} {
 		r, err := rig.New()
@@ -89,8 +87,8 @@ func run(only string, rounds int) error {
 			if comparisons[i].usesNVML {
 				beyond = ms(quartile(added, 2) - nvml)
 			}
-			fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s to %s\t%s\n", comparisons[i].name, ms(quartile(bare, 2)), ms(quartile(noise, 2)),
-				ms(quartile(added, 2)), ms(quartile(added, 1)), ms(quartile(added, 3)), beyond)
+			fmt.Printf(row, comparisons[i].name, ms(quartile(bare, 2)), ms(quartile(noise, 2)),
+				ms(quartile(added, 2)), ms(quartile(added, 1))+" to "+ms(quartile(added, 3)), beyond)
 		}
 		if r.Close(); errors.Is(err, errMissing) {
 			fmt.Println(err)
