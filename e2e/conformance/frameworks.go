@@ -83,6 +83,8 @@ func importTorch(s *session) (string, error) {
 	return fmt.Sprint("reaches cuInit: ", hits), nil
 }
 
+func libraryPath() []string { return []string{"LD_LIBRARY_PATH=" + os.Getenv("LD_LIBRARY_PATH")} }
+
 func torchInContainer(s *session) (string, error) {
 	if err := s.needPackage("torch"); err != nil {
 		return "", err
@@ -104,7 +106,7 @@ func torchInContainer(s *session) (string, error) {
 		Image:       rig.HostImage,
 		Mounts:      append(rig.HostMounts(), paths[1], paths[2], s.Path(script)),
 		Command:     []string{paths[0], s.Path(script), "torch"},
-		Env:         []string{"LD_LIBRARY_PATH=" + os.Getenv("LD_LIBRARY_PATH")},
+		Env:         libraryPath(),
 		GPUs:        []int{0},
 	})
 	if err != nil {

@@ -2,7 +2,6 @@ package tests
 
 import (
 	"fmt"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -146,8 +145,12 @@ func TestAFullCardRefusesWithoutACharge(t *testing.T) {
 	equal(w, "free", free, 2*gib-sim.Reserved-2*contextSize)
 	equal(w, "total", total, 4*gib)
 	equal(w, "status", p.Alloc(gib), probe.OutOfMemory)
-	equal(w, "charge", w.usage(fence).GPUs[0].Used, contextSize)
-	equal(w, "the fence spoke", strings.Contains(p.Job.Log.String(), "gpufence"), false)
+	used := w.usage(fence).GPUs[0]
+	equal(w, "charge", used.Used, contextSize)
+	equal(w, "refusals by the limit", used.Refusals, 0)
+	equal(w, "cause", used.LastCause, region.CauseCardFull)
+	p.Finish()
+	w.contains(p.Job.Log.String(), "the driver refused 1024 MiB", "the card is full")
 }
 
 func TestTheReadmesPythonProgram(t *testing.T) {
