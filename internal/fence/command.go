@@ -51,7 +51,7 @@ func (f *Fencer) admitCommand(ctx context.Context, name string, req request.Requ
 		return nil, errors.New("this process is already fenced, and fences do not nest; change the outer limit instead")
 	}
 	// The ID is a secret: anyone who knows it can reach the ledger, as the command must after setuid.
-	owner := region.Owner{ID: "run-" + strings.ToLower(rand.Text()), Name: name, Adapter: commandAdapter, Source: req.Source}
+	owner := region.Owner{ID: "run-" + strings.ToLower(rand.Text()), Name: name, Adapter: commandAdapter, Origins: originsOf(req)}
 	if strings.ContainsAny(f.Store.Region(owner.ID).Dir, notInPreload) {
 		return nil, fmt.Errorf("LD_PRELOAD cannot hold a path under %q; choose a state directory with no space, colon or $", f.config.StateDir)
 	}

@@ -92,11 +92,15 @@ func (f *Fencer) admit(ctx context.Context, c Container) (*Admission, error) {
 	if err := library.Place(fence.PreloadList, []byte(inject.PreloadList), 0o444); err != nil {
 		return nil, err
 	}
-	c.Owner.Source = c.Request.Source
+	c.Owner.Origins = originsOf(c.Request)
 	if fence.Region, err = f.Store.Create(c.Owner, limits, f.config.Policy()); err != nil {
 		return nil, err
 	}
 	return &Admission{Region: fence.Region, Limits: limits, Edits: fence.Container(how, c.Env)}, nil
+}
+
+func originsOf(req request.Request) region.Origins {
+	return region.Origins{Memory: req.MemorySource, Compute: req.ComputeSource}
 }
 
 // Limits works out a container's limits, and changes nothing.

@@ -77,7 +77,7 @@ func cdiRequest(annotation string) (request.Request, error) {
 	}
 	class, vendor, _ := strings.Cut(key, ".")
 	req.Source.Key = vendor + "/" + class
-	if req.Compute != 0 {
+	if req.MemorySource = req.Source; req.Compute != 0 {
 		req.ComputeSource = req.Source
 	}
 	req.Injection = request.InjectFile // it is too late to change the environment

@@ -35,6 +35,11 @@ type GPUExit struct {
 	LastCause   Cause    `json:"lastCause,omitempty"`
 	CardFull    uint64   `json:"cardFull"`  // a count
 	Reclaimed   uint64   `json:"reclaimed"` // from processes that died holding memory
+
+	// The rest is kept only under a compute share.
+	Compute   uint64        `json:"compute,omitempty"` // thousandths
+	GPUTime   time.Duration `json:"gpuTime,omitempty"`
+	Throttled time.Duration `json:"throttled,omitempty"`
 }
 
 func (s Store) exitsDir() string { return filepath.Join(filepath.Dir(s.dir), "exits") }
@@ -56,6 +61,7 @@ func (s Store) Retire(r Region) (*Exit, error) {
 			GPU: used.GPU, Limit: used.Memory, Peak: used.Peak, Refusals: used.Refusals, LastRefused: used.LastRefused,
 			LastCause: used.LastCause, CardFull: used.CardFull,
 			Reclaimed: addPages(used.Reclaimed, used.Stale/pageSize),
+			Compute:   used.Compute, GPUTime: used.GPUTime, Throttled: used.Throttled,
 		})
 	}
 	return exit, errors.Join(s.keep(exit, filepath.Base(r.Dir)), s.Remove(r))

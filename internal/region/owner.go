@@ -12,14 +12,29 @@ const ownerFile = "owner.json"
 
 // Owner says whose a region is. The container cannot see it.
 type Owner struct {
-	ID      string         `json:"id"`
-	Name    string         `json:"name"` // for people: namespace/pod/container, or a command
-	Adapter string         `json:"adapter"`
-	Runtime string         `json:"runtime,omitempty"` // tells apart runtimes that share an adapter
-	Cgroup  string         `json:"cgroup,omitempty"`  // as in the OCI spec
-	Source  request.Source `json:"source"`
-	Init    Process        `json:"init,omitzero"` // for adapters that have no daemon to ask
+	ID      string  `json:"id"`
+	Name    string  `json:"name"` // for people: namespace/pod/container, or a command
+	Adapter string  `json:"adapter"`
+	Runtime string  `json:"runtime,omitempty"` // tells apart runtimes that share an adapter
+	Cgroup  string  `json:"cgroup,omitempty"`  // as in the OCI spec
+	Origins Origins `json:"origins"`
+	Init    Process `json:"init,omitzero"` // for adapters that have no daemon to ask
 }
+
+// Origins say where the values in force came from: an annotation, a flag, another tool's variable, a
+// CDI device (gpufence.io/memory) or SetMemory and SetCompute. One with no Key was never given.
+type Origins struct {
+	Memory  request.Source `json:"memory,omitzero"`
+	Compute request.Source `json:"compute,omitzero"`
+	Devices request.Source `json:"devices,omitzero"` // no Key: the workload came with its GPUs
+	Grant   request.Source `json:"grant,omitzero"`   // the milligpu that kubelet gave, which is a ceiling
+}
+
+// The keys of values that `gpufence set` wrote.
+const (
+	SetMemory  = "gpufence set --memory"
+	SetCompute = "gpufence set --compute"
+)
 
 // Owner reads whose the region is.
 func (r Region) Owner() (Owner, error) {
@@ -35,14 +50,16 @@ func (r Region) Owner() (Owner, error) {
 }
 
 // SetOwner replaces the region's owner in one step.
-func (r Region) SetOwner(owner Owner) error {
-	notes, err := json.Marshal(owner)
+func (r Region) SetOwner(owner Owner) error { return r.replace(ownerFile, owner) }
+
+func (r Region) replace(file string, value any) error {
+	notes, err := json.Marshal(value)
 	if err != nil {
 		return err
 	}
-	next := r.Path(ownerFile + ".new")
+	next := r.Path(file + ".new")
 	if err := writeFile(next, notes, 0o600); err != nil {
 		return err
 	}
-	return os.Rename(next, r.Path(ownerFile))
+	return os.Rename(next, r.Path(file))
 }

@@ -169,7 +169,7 @@ func FuzzLedger(f *testing.F) {
 		copy(content[n:], counts)
 		copy(content[gpusOffset:], books)
 		whole := int(length) >= len(content)
-		usage, err := readLedger(bytes.NewReader(content[:min(int(length), len(content))]), twoGPUs, func(slot int) bool { return slot%2 == 0 })
+		usage, err := readLedger(bytes.NewReader(content[:min(int(length), len(content))]), twoGPUs, func(slot int) bool { return slot%2 == 0 }, true)
 		if err != nil && whole || err == nil && (usage.Processes > maxSlots || len(usage.GPUs) != 2 || usage.GPUs[1].Limit != twoGPUs[1] || max(usage.GPUs[0].Context, usage.GPUs[0].Managed) > usage.GPUs[0].Used) {
 			t.Errorf("got %+v, %v", usage, err)
 		}

@@ -19,6 +19,7 @@ type Usage struct {
 	Processes int    // alive, with a slot
 	Claims    uint64 // processes that ever took one
 	GPUs      []GPUUsage
+	Slots     []Slot // from UsageBySlot only
 }
 
 // GPUUsage is a container's use of one GPU, in bytes.
@@ -63,7 +64,9 @@ func (r Region) Usage() (Usage, error) {
 }
 
 // UsageOf is Usage for a caller that has read the limits already.
-func (r Region) UsageOf(list []Limit) (Usage, error) {
+func (r Region) UsageOf(list []Limit) (Usage, error) { return r.usage(list, false) }
+
+func (r Region) usage(list []Limit, bySlot bool) (Usage, error) {
 	file, err := open(r.Path(LedgerFile), os.O_RDONLY)
 	if err != nil {
 		return Usage{}, err
@@ -72,7 +75,7 @@ func (r Region) UsageOf(list []Limit) (Usage, error) {
 	runtime.LockOSThread() // for the prober's clock
 	defer runtime.UnlockOSThread()
 	locks := prober{file: file}
-	usage, err := readLedger(file, list, locks.isLocked)
+	usage, err := readLedger(file, list, locks.isLocked, bySlot)
 	if err = cmp.Or(err, locks.err); err != nil {
 		return Usage{}, fmt.Errorf("read %q: %w", file.Name(), err)
 	}
@@ -97,7 +100,7 @@ func (r Region) CutBack() error {
 	return file.Truncate(ledgerSize)
 }
 
-func readLedger(file io.ReaderAt, list []Limit, isAlive func(slot int) bool) (Usage, error) {
+func readLedger(file io.ReaderAt, list []Limit, isAlive func(slot int) bool, bySlot bool) (Usage, error) {
 	var top struct { // how a ledger starts
 		Header            regionHeader
 		SlotsUsed, Claims uint64
@@ -115,6 +118,12 @@ func readLedger(file io.ReaderAt, list []Limit, isAlive func(slot int) bool) (Us
 			usage.Processes++
 		}
 	}
+	if bySlot {
+		var err error
+		if usage.Slots, err = readSlots(file, alive); err != nil {
+			return Usage{}, err
+		}
+	}
 
 	var stored gpuLedger
 	used := bytesOf(&stored)[:accountsOffset+int64(len(alive))*accountSize]
@@ -123,6 +132,9 @@ func readLedger(file io.ReaderAt, list []Limit, isAlive func(slot int) bool) (Us
 			return Usage{}, fmt.Errorf("truncated: %w", err)
 		}
 		usage.GPUs[i] = stored.sum(limit, alive)
+		for j, slot := range usage.Slots {
+			usage.Slots[j].GPUs = append(slot.GPUs, stored.Accounts[slot.Index].held())
+		}
 	}
 	return usage, nil
 }
@@ -141,13 +153,11 @@ func (g *gpuLedger) sum(limit Limit, alive []bool) GPUUsage {
 	latest := &g.Accounts[g.Head%maxSlots]
 	latest.Granted = max(latest.Granted, g.Head>>headSlotBits)
 	for slot, isAlive := range alive {
-		account := g.Accounts[slot]
-		pages := account.Granted - min(account.Released, account.Granted)
+		pages, context, managed := g.Accounts[slot].pages()
 		if isAlive {
 			usage.Used = addPages(usage.Used, pages)
-			context := min(account.Context, pages)
 			usage.Context = addPages(usage.Context, context)
-			usage.Managed = addPages(usage.Managed, min(account.Managed, pages-context))
+			usage.Managed = addPages(usage.Managed, managed)
 		} else {
 			usage.Stale = addPages(usage.Stale, pages)
 		}

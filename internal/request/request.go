@@ -17,6 +17,7 @@ type Request struct {
 	Injection Injection // empty leaves it to the operator
 
 	Source        Source // where Memory was written or, if there is none, Compute
+	MemorySource  Source
 	ComputeSource Source
 }
 
@@ -80,7 +81,7 @@ func (s Sources) Request() (r Request, err error) {
 		}
 		r.ComputeSource = s.Compute
 	}
-	if r.Compute != 0 && r.Memory.IsNone() {
+	if r.MemorySource = r.Source; r.Compute != 0 && r.Memory.IsNone() {
 		r.Source = r.ComputeSource
 	}
 	r.Source.Aimed = r.Source.Aimed || r.Compute != 0 && r.ComputeSource.Aimed
