@@ -52,8 +52,10 @@ static void *next_in_scope(const char *symbol) {
 }
 
 __attribute__((noinline)) static cuda_function *find_target(enum hook hook, enum route route) {
-    return targets[hook][route] =
-               (route == TO_NEXT ? next_in_scope : symbol_in_driver)(rows[hook].symbol);
+    cuda_function *function =
+        (route == TO_NEXT ? next_in_scope : symbol_in_driver)(rows[hook].symbol);
+    targets[hook][route] = function;
+    return function;
 }
 
 static inline cuda_function *target(enum hook hook, enum route route) {
@@ -124,8 +126,9 @@ void *hooks_substitute(const char *name, void *address) {
         return NULL;
     if (address == entry(hook, TO_NEXT) && target(hook, TO_NEXT) == target(hook, TO_DRIVER))
         address = target(hook, TO_DRIVER);
-    return address && address == target(hook, TO_DRIVER) && is_wanted(hook) ? entry(hook, TO_DRIVER)
-                                                                            : address;
+    if (address && address == target(hook, TO_DRIVER) && is_wanted(hook))
+        return entry(hook, TO_DRIVER);
+    return address;
 }
 
 // The driver picks the form for the caller's version. We learn which by asking it for each form we

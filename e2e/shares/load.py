@@ -1,8 +1,8 @@
 """Keeps a GPU busy with PyTorch, as told over a socket: load.py SOCKET.
 
 Each request is a line, and is answered with the figures since the last: steps, nanoseconds in all,
-nanoseconds in steps, and the slowest step's. `run LOAD PAUSE` starts a load, with a pause in seconds
-after each step; `lap` lets it go on; `stop` ends it.
+nanoseconds in steps, and the slowest step's. `run LOAD PAUSE` starts a load, with a pause in
+seconds after each step; `lap` lets it go on; `stop` ends it.
 """
 
 import collections

@@ -16,7 +16,7 @@ var stormSignals = flag.Int("storm", 300, "how many signals TestStorm sends")
 
 func TestAKilledHoldersBytesGoWithNoFurtherCall(t *testing.T) {
 	w := newWorld(t)
-	fence := w.region(2*gib)
+	fence := w.region(2 * gib)
 	idle, holder := w.spawn(w.Inside(fence, w.Probe())), w.spawn(w.Inside(fence, w.Probe()))
 	idle.Use(0)
 	holder.Use(0)
@@ -50,7 +50,7 @@ func TestAChildsExitLeavesItsParentsCharge(t *testing.T) {
 // The child shares the control file from before the parent had allocated anything.
 func TestAnEarlyChildKeepsLaterMemoryCharged(t *testing.T) {
 	w := newWorld(t)
-	fence := w.region(2*gib)
+	fence := w.region(2 * gib)
 	parent := w.spawn(w.Inside(fence, w.Probe()))
 	parent.Must("cuInit", 0)
 	child := w.watch(parent.Fork())
@@ -65,7 +65,7 @@ func TestAnEarlyChildKeepsLaterMemoryCharged(t *testing.T) {
 func TestHundredsStartTogetherAndAllAreFenced(t *testing.T) {
 	w := newWorld(t)
 	const processes, room = 300, 100
-	fence := w.region(room*2*mib)
+	fence := w.region(room * 2 * mib)
 	parent := w.spawn(w.Inside(fence, w.Probe()))
 	children := make([]*probe.Probe, processes)
 	for i := range children {

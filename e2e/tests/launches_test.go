@@ -140,6 +140,21 @@ func TestAShareStartsNoThreadAndAChildInheritsNothing(t *testing.T) {
 	}
 }
 
+func TestPacingUnderSanitizers(t *testing.T) {
+	w := newWorld(t)
+	w.needCompiler("gcc", "-fsanitize=address,undefined")
+	w.make("build/asan/probe", "build/asan/libgpufence.so")
+	fence, err := w.Store().Create(region.Owner{ID: "test"}, []region.Limit{{GPU: sim.UUID(0), Memory: gib, Compute: 500}}, region.Policy{Lend: true})
+	w.ok(err)
+	cmd := w.Inside(fence, w.Path("build/asan/probe"))
+	cmd.Env = append(cmd.Env, "LD_PRELOAD="+w.Path("build/asan/libgpufence.so"), "ASAN_OPTIONS=verify_asan_link_order=0")
+	p := w.spawn(cmd)
+	p.Use(0)
+	launch := p.At("cuLaunchKernel", p.Lookup("-", "cuLaunchKernel"), kernelArgs(0)...) // this build does not hook dlsym
+	p.Time(50, launch)
+	w.paces(p.Probe, fence, 0, launch)
+}
+
 func TestMilligpuSetsBothHalves(t *testing.T) {
 	w := newWorld(t)
 	_, fence := w.shared("--milligpu", "250")

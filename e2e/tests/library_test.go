@@ -8,13 +8,18 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"sync"
 	"testing"
 
 	"github.com/gpufence/gpufence/e2e/sim"
 )
 
+var making sync.Mutex
+
 func (w *world) make(args ...string) {
 	w.Helper()
+	making.Lock() // two tests may want the same file
+	defer making.Unlock()
 	w.output(append([]string{"make", "-s", "-C", w.Root}, args...)...)
 }
 

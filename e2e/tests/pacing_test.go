@@ -69,14 +69,14 @@ func (w *virtualWorld) load(fence region.Region, step string, from, to time.Dura
 	return load{job, w}
 }
 
-func (l load) result() (steps int, slowest time.Duration) {
+func (l load) result() (slowest time.Duration) {
 	l.w.Helper()
 	<-l.Done
 	lines := strings.Split(strings.TrimSpace(l.Log.String()), "\n")
-	if _, err := fmt.Sscan(lines[len(lines)-1], &steps, &slowest); err != nil {
+	if _, err := fmt.Sscan(lines[len(lines)-1], &slowest); err != nil {
 		l.w.Fatalf("the load printed %q", l.Log)
 	}
-	return steps, slowest
+	return slowest
 }
 
 func (w *virtualWorld) gets(percent, within float64, from, to time.Duration, loads ...load) {
@@ -95,7 +95,7 @@ func (w *virtualWorld) gets(percent, within float64, from, to time.Duration, loa
 
 func (l load) stallsAtMost(limit time.Duration) {
 	l.w.Helper()
-	if _, slowest := l.result(); slowest > limit {
+	if slowest := l.result(); slowest > limit {
 		l.w.Errorf("a step took %v, more than %v", slowest, limit)
 	}
 }

@@ -1,4 +1,4 @@
-// Keeps a simulated GPU busy on the virtual clock, and prints its steps and the slowest one's
+// Keeps a simulated GPU busy on the virtual clock, and prints its slowest step's
 // nanoseconds, leaving out the first second. Times in its arguments are microseconds:
 //
 //   load START END KERNEL LAUNCHES PAUSE [KERNEL LAUNCHES PAUSE]...
@@ -44,9 +44,8 @@ int main(int argc, char **argv) {
     uint64_t zero = simClock(1);
     uint64_t start = simClock(zero + 1000 * number(argv[1]));
     uint64_t end = zero + 1000 * number(argv[2]);
-    uint64_t steps = 0;
     uint64_t slowest = 0;
-    for (uint64_t began = start; began < end; began = simClock(0), steps++) {
+    for (uint64_t began = start; began < end; began = simClock(0)) {
         for (int i = 3; i + 2 < argc; i += 3) {
             for (uint64_t n = number(argv[i + 1]); n > 0 && simClock(0) < end; n--) {
                 if (cuLaunchKernel(argv, (unsigned)number(argv[i]) - 1, 1, 1, 1, 1, 1, 0, 0, 0, 0))
@@ -58,6 +57,6 @@ int main(int argc, char **argv) {
         if (began > start + second && simClock(0) - began > slowest)
             slowest = simClock(0) - began;
     }
-    printf("%" PRIu64 " %" PRIu64 "\n", steps, slowest);
+    printf("%" PRIu64 "\n", slowest);
     return 0;
 }
