@@ -66,7 +66,7 @@ func run(only string, rounds int) error {
 	const row = "%-42s %6s %16s %6s %15s %12s\n"
 	fmt.Printf(row, "start", "bare", "bare again adds", "added", "quartiles", "beyond NVML")
 	var nvml time.Duration
-	for _, prepare := range []setup{nvmlAlone, underContainerd, underPodman(false), underPodman(true)} {
+	for _, prepare := range []setup{nvmlAlone, hooksAlone, underContainerd, underPodman(false), underPodman(true)} {
 		r, err := rig.New()
 		if err != nil {
 			return err

@@ -116,8 +116,8 @@ func (r *Rig) StartNode(options NodeOptions) (*Node, error) {
 	return n, err
 }
 
-// settings keep gpufence to the rig's own places.
-func (r *Rig) settings(gpus GPUs) string {
+// Settings keep gpufence to the rig's own places.
+func (r *Rig) Settings(gpus GPUs) string {
 	return fmt.Sprintf("stateDir: %q\nlibraryDir: %q\nnriSocket: %q\nnvmlLibrary: %q\n", r.StateDir(), r.File("lib"), r.File("nri/nri.sock"), gpus.nvml)
 }
 
@@ -148,7 +148,7 @@ func (n *Node) writeFiles() error {
 	files := map[string]string{
 		"containerd.toml":         strings.NewReplacer("DIR", n.Dir, "RUNC", n.tool("runc")).Replace(containerdConfig),
 		"cdi/gpu.json":            string(spec),
-		"conf.d/90-gpufence.conf": n.settings(n.options.GPUs) + n.options.Config + n.metricsSetting(),
+		"conf.d/90-gpufence.conf": n.Settings(n.options.GPUs) + n.options.Config + n.metricsSetting(),
 		"plugins/README":          "",
 		"sockets/README":          "",
 	}

@@ -136,7 +136,7 @@ func (p *Podman) writeFiles() error {
 		"etc/subgid":                     "user:200000:65536\n",
 		"hooks/precreate.json":           fill(podmanHook, "precreate"),
 		"hooks/poststop.json":            fill(podmanHook, "poststop"),
-		"hook.yaml":                      p.settings(p.options.GPUs) + p.options.Config,
+		"hook.yaml":                      p.Settings(p.options.GPUs) + p.options.Config,
 		"cdi/gpu.json":                   string(spec),
 		"sockets/README":                 "",
 	})
