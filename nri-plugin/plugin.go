@@ -17,6 +17,7 @@ import (
 	"github.com/gpufence/gpufence/internal/gpu"
 	"github.com/gpufence/gpufence/internal/monitor"
 	"github.com/gpufence/gpufence/internal/size"
+	"github.com/gpufence/gpufence/internal/status"
 	"github.com/gpufence/gpufence/internal/warden"
 )
 
@@ -162,8 +163,8 @@ func (p *plugin) admit(ctx context.Context, workload fence.Container) (*fence.Ad
 }
 
 func (p *plugin) StartContainer(_ context.Context, pod *api.PodSandbox, container *api.Container) error {
-	if isFenced(container) && lacksGlibc(container.GetPid()) {
-		logFor(pod, container).Warn("the image has no glibc loader, so the library may not load; NVIDIA's driver needs one too")
+	if isFenced(container) && status.LacksGlibc(int(container.GetPid())) {
+		logFor(pod, container).Warn(status.NoLoaderText)
 	}
 	if p.broken == nil {
 		p.warden.Started(container.GetId())

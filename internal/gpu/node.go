@@ -94,6 +94,11 @@ func (n *Node) Use(ctx context.Context, gpu UUID) (Use, error) {
 	return askGPU(ctx, n, gpu, func(d *Driver) (Use, error) { return d.Use(gpu) })
 }
 
+// Utilization is Driver.Utilization, and gives up when ctx ends.
+func (n *Node) Utilization(ctx context.Context, gpu UUID) (uint32, error) {
+	return askGPU(ctx, n, gpu, func(d *Driver) (uint32, error) { return d.Utilization(gpu) })
+}
+
 // LimitCgroup has the driver itself hold a cgroup to a limit, if it can. It gives up when ctx ends.
 func (n *Node) LimitCgroup(ctx context.Context, gpu UUID, dir string, bytes uint64) error {
 	_, err := askGPU(ctx, n, gpu, func(d *Driver) (struct{}, error) { return struct{}{}, d.LimitCgroup(gpu, dir, bytes) })

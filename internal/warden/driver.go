@@ -7,6 +7,7 @@ import (
 
 	"github.com/gpufence/gpufence/internal/gpu"
 	"github.com/gpufence/gpufence/internal/region"
+	"github.com/gpufence/gpufence/internal/size"
 )
 
 // The driver's own cgroup limits are the third line of defence, for drivers that have them.
@@ -32,7 +33,7 @@ func (w *Warden) setDriverLimits(ctx context.Context) {
 	changes := limitChanges{}
 	for _, t := range w.matching(func(t *tracked) bool { return t.isRunning() && t.limited == nil }) {
 		t.limited = map[gpu.UUID]driverLimit{}
-		limits, _ := w.region(t).Limits() // the sweep reports a region that is unreadable
+		limits, _ := w.enforceable(t) // the sweep reports a region that is unreadable
 		w.planLimits(t, limits, changes)
 	}
 	w.applyLimits(ctx, changes)
@@ -45,7 +46,11 @@ func (w *Warden) planLimits(t *tracked, limits []region.Limit, changes limitChan
 		return
 	}
 	for _, limit := range limits {
-		if last, asked := t.limited[limit.GPU]; (!asked || last != driverLimit{bytes: limit.Memory}) && !w.isAudited(t) {
+		last, asked := t.limited[limit.GPU]
+		if !asked {
+			last.bytes = size.Unlimited
+		}
+		if last != (driverLimit{bytes: limit.Memory}) && !w.isAudited(t) {
 			changes[limit.GPU] = append(changes[limit.GPU], &limitChange{Limit: limit, container: t, dir: dir})
 		}
 	}
@@ -58,7 +63,7 @@ func (w *Warden) applyLimits(ctx context.Context, changes limitChanges) {
 	for _, list := range changes {
 		wg.Go(func() {
 			for _, c := range list {
-				c.err = w.gpus.LimitCgroup(ctx, c.GPU, c.dir, c.Memory)
+				c.err = w.gpus.LimitCgroup(ctx, c.GPU, c.dir, min(c.Memory, w.totalOf(ctx, c.GPU)))
 			}
 		})
 	}
@@ -68,6 +73,17 @@ func (w *Warden) applyLimits(ctx context.Context, changes limitChanges) {
 			c.record()
 		}
 	}
+}
+
+// totalOf gives the limit that lifts an earlier one: the whole card.
+func (w *Warden) totalOf(ctx context.Context, uuid gpu.UUID) uint64 {
+	devices, _ := w.gpus.Devices(ctx) // LimitCgroup fails in the same way
+	for _, device := range devices {
+		if device.UUID == uuid && device.Total > 0 {
+			return device.Total
+		}
+	}
+	return size.Unlimited
 }
 
 // record logs only the first of a run of failures, and its end.

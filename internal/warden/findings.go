@@ -1,37 +1,20 @@
 package warden
 
 import (
-	"cmp"
-	"fmt"
 	"maps"
 	"slices"
+	"time"
 
 	"github.com/sirupsen/logrus"
 
-	"github.com/gpufence/gpufence/internal/config"
 	"github.com/gpufence/gpufence/internal/gpu"
-	"github.com/gpufence/gpufence/internal/size"
-)
-
-// kind is the value of a log line's "finding" field.
-type kind string
-
-const (
-	overLimit   kind = "over-limit"
-	noSlot      kind = "no-slot"
-	uncharged   kind = "uncharged"
-	unfenced    kind = "unfenced"
-	badLedger   kind = "bad-ledger"
-	grownLedger kind = "grown-ledger"
-	noCgroup    kind = "no-cgroup"
-	noOwner     kind = "unaccounted"
-	noAnswer    kind = "gpu-unavailable"
+	"github.com/gpufence/gpufence/internal/status"
 )
 
 // sweepsNeeded is two for most kinds: NVML, cgroups and ledgers are not read at one instant, and the
 // card frees a dead process's memory a moment late.
-func (k kind) sweepsNeeded() int {
-	if k == unfenced || k == grownLedger {
+func sweepsNeeded(k status.Kind) int {
+	if k == status.Unfenced || k == status.GrownLedger {
 		return 1
 	}
 	return 2
@@ -40,40 +23,44 @@ func (k kind) sweepsNeeded() int {
 type findingKey struct {
 	container *tracked // nil for a finding about a GPU
 	gpu       gpu.UUID
-	kind      kind
+	kind      status.Kind
 }
 
 type finding struct {
-	findingKey
-	text string
-	act  func() // in each sweep once it is confirmed; may be nil
+	status.Finding
+	container *tracked
+	act       func() // in each sweep once it is confirmed; may be nil
 }
 
 type findings []finding
 
-func (f *findings) add(t *tracked, uuid gpu.UUID, k kind, format string, args ...any) {
-	*f = append(*f, finding{findingKey: findingKey{t, uuid, k}, text: fmt.Sprintf(format, args...)})
+func (f *findings) add(t *tracked, uuid gpu.UUID, k status.Kind, format string, args ...any) {
+	*f = append(*f, finding{Finding: status.Found(k, uuid, format, args...), container: t})
 }
 
-// report logs a finding once when it is confirmed, and once when it has passed.
-func (w *Warden) report(found findings) {
+// report logs a finding once when it is confirmed, and once when it has passed. It returns those that are confirmed.
+func (w *Warden) report(found findings) (confirmed findings) {
 	seen := map[findingKey]int{}
 	for _, f := range found {
-		count := w.seen[f.findingKey] + 1
-		seen[f.findingKey] = count
-		if count == f.kind.sweepsNeeded() {
-			w.logFor(f.findingKey).Warn(f.text)
+		key := findingKey{f.container, f.GPU, f.Kind}
+		seen[key] = w.seen[key] + 1
+		if seen[key] < sweepsNeeded(f.Kind) {
+			continue
 		}
-		if count >= f.kind.sweepsNeeded() && f.act != nil {
+		if seen[key] == sweepsNeeded(f.Kind) {
+			w.logFor(key).Warn(f.Text)
+		}
+		if confirmed = append(confirmed, f); f.act != nil {
 			f.act()
 		}
 	}
 	for key, count := range w.seen {
-		if seen[key] == 0 && count >= key.kind.sweepsNeeded() {
+		if seen[key] == 0 && count >= sweepsNeeded(key.kind) {
 			w.logFor(key).Info("no longer found")
 		}
 	}
 	w.seen = seen
+	return confirmed
 }
 
 func (w *Warden) logFor(key findingKey) *logrus.Entry {
@@ -87,21 +74,27 @@ func (w *Warden) logFor(key findingKey) *logrus.Entry {
 	return log
 }
 
-// enforce kills a container's largest processes on a GPU until the excess is gone, if that is the policy.
-func (w *Warden) enforce(t *tracked, held map[int]uint64, excess uint64) {
-	if w.config.OverLimit != config.Kill || w.isAudited(t) {
-		return
-	}
-	for _, pid := range slices.SortedFunc(maps.Keys(held), func(a, b int) int { return cmp.Or(cmp.Compare(held[b], held[a]), b-a) }) {
-		log := t.log.WithFields(logrus.Fields{"pid": pid, "held": size.Format(held[pid])})
-		if killed, err := w.cgroups.Kill(t.Owner.Cgroup, pid); err != nil {
-			log.WithError(err).Error("cannot kill a process that is over the limit")
-		} else if killed {
-			log.Warn("killed a process that was over the limit")
+// leaveNotes tells gpufence ps and the metrics what was found.
+func (w *Warden) leaveNotes(confirmed findings) {
+	notes := map[*tracked]status.Note{}
+	for _, f := range confirmed {
+		if t := f.container; t != nil {
+			note := status.Note{Owner: t.owner(), Unfenced: !t.Fenced, Findings: append(notes[t].Findings, f.Finding)}
+			if note.Unfenced {
+				note.Asked = t.limits
+			}
+			notes[t] = note
 		}
-		if held[pid] >= excess {
-			return
-		}
-		excess -= held[pid]
 	}
+	w.mu.Lock()
+	runtime := w.runtime
+	w.mu.Unlock()
+	// A sweep can wait for NVML twice.
+	err := w.notes().Leave(runtime, slices.Collect(maps.Values(notes)), time.Now().Add(2*(w.config.SweepInterval+nvmlPatience)))
+	if err != nil && !w.notesFailed {
+		w.log.WithError(err).Error("cannot note the findings, so gpufence ps and the metrics miss some")
+	}
+	w.notesFailed = err != nil
 }
+
+func (w *Warden) notes() status.Notes { return status.Notes{StateDir: w.config.StateDir} }

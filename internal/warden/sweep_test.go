@@ -21,17 +21,18 @@ import (
 	"github.com/gpufence/gpufence/internal/region"
 	"github.com/gpufence/gpufence/internal/request"
 	"github.com/gpufence/gpufence/internal/size"
+	"github.com/gpufence/gpufence/internal/status"
 )
 
 // finds sweeps twice, and checks which findings that adds.
-func (b *bench) finds(want ...kind) {
+func (b *bench) finds(want ...status.Kind) {
 	b.Helper()
 	b.logs.Reset()
 	b.Sweep(b.Context())
 	b.Sweep(b.Context())
-	var got []kind
+	var got []status.Kind
 	for _, entry := range b.logs.AllEntries() {
-		if k, ok := entry.Data["finding"].(kind); ok && entry.Level == logrus.WarnLevel {
+		if k, ok := entry.Data["finding"].(status.Kind); ok && entry.Level == logrus.WarnLevel {
 			got = append(got, k)
 		}
 	}
@@ -85,7 +86,7 @@ func TestAnUnfencedContainerIsKilledUnlessAnAuditLetItIn(t *testing.T) {
 		b.setProcs("a", fmt.Sprintln(process.Process.Pid))
 		b.holds(process.Process.Pid, 2*size.GiB)
 		b.setDriverLimits(t.Context())
-		b.finds(unfenced, overLimit)
+		b.finds(status.Unfenced, status.OverLimit)
 		b.driverWasAsked()
 		_ = process.Process.Signal(syscall.SIGTERM)
 		if got := process.Wait(); got.Error() != want {
@@ -121,7 +122,7 @@ func TestAMissingCgroupIsReportedWhileItsContainerRuns(t *testing.T) {
 	b.Stopped("stopped")
 	b.finds()
 	b.Started("a")
-	b.finds(noCgroup)
+	b.finds(status.NoCgroup)
 }
 
 func TestASweepGoesOnWithoutAHungGPU(t *testing.T) {
@@ -137,7 +138,7 @@ func TestASweepGoesOnWithoutAHungGPU(t *testing.T) {
 		b.holds(os.Getpid(), 2*size.GiB)
 		b.setDriverLimits(t.Context())
 		b.driverWasAsked("a 1Gi")
-		b.finds(noAnswer, overLimit, noSlot)
+		b.finds(status.NoAnswer, status.OverLimit, status.NoSlot)
 	})
 }
 
@@ -147,7 +148,7 @@ func TestASweepGoesOnWithoutAListOfGPUs(t *testing.T) {
 		b.gpus.hung = make(chan struct{}, 100)
 		b.Track(b.asking("a"))
 		b.setProcs("a", "")
-		b.finds(unfenced, noAnswer)
+		b.finds(status.Unfenced, status.NoAnswer)
 	})
 }
 
@@ -163,7 +164,7 @@ func TestAZombieAccountsForNoMemory(t *testing.T) {
 	for errors.Is(unix.Waitid(unix.P_PID, parent.Process.Pid, new(unix.Siginfo), unix.WEXITED|unix.WNOWAIT, nil), unix.EINTR) {
 		continue
 	}
-	b.finds(noOwner)
+	b.finds(status.NoOwner)
 }
 
 func TestAFailedDriverLimitIsRetriedAndLoggedOnce(t *testing.T) {
@@ -198,9 +199,9 @@ func TestALimitThatIsLoweredInPlaceIsFollowed(t *testing.T) {
 	b.setProcs("a", fmt.Sprintln(os.Getpid()))
 	b.Started("a")
 	b.holds(os.Getpid(), size.GiB)
-	b.finds(noSlot)
+	b.finds(status.NoSlot)
 	b.poke("a", region.LimitsFile, 64+16, 512*size.MiB)
-	b.finds(overLimit)
+	b.finds(status.OverLimit)
 	b.driverWasAsked("a 1Gi", "a 512Mi")
 }
 

@@ -1,6 +1,6 @@
 // Package warden looks after the containers of one runtime once they are admitted. It releases each
-// when its processes are gone, and sweeps for what the library could not stop. It keeps nothing that
-// the regions and the runtime's list of containers cannot give it again.
+// when its processes are gone, and sweeps them, with every other adapter's, for what the library
+// could not stop. It keeps nothing that the regions and the runtime's list of containers cannot give it again.
 package warden
 
 import (
@@ -19,12 +19,12 @@ import (
 	"github.com/gpufence/gpufence/internal/fence"
 	"github.com/gpufence/gpufence/internal/gpu"
 	"github.com/gpufence/gpufence/internal/region"
+	"github.com/gpufence/gpufence/internal/status"
 )
 
 // GPUs is the driver, as gpu.Node gives it. Each call returns when its context ends.
 type GPUs interface {
-	Devices(context.Context) ([]gpu.Device, error)
-	Use(context.Context, gpu.UUID) (gpu.Use, error)
+	status.Memories
 	LimitCgroup(ctx context.Context, gpu gpu.UUID, dir string, bytes uint64) error
 }
 
@@ -40,11 +40,21 @@ type tracked struct {
 	log       *logrus.Entry
 	stoppedAt time.Time                // likewise; zero until it stops
 	limited   map[gpu.UUID]driverLimit // Run's alone
+	limits    []region.Limit           // likewise; as of the latest sweep
 	cutting   atomic.Bool              // its ledger is being cut back
 }
 
 // isRunning needs the warden's lock.
 func (t *tracked) isRunning() bool { return t.Running && t.stoppedAt.IsZero() }
+
+// owner says where the request came from even if no region does.
+func (t *tracked) owner() region.Owner {
+	owner := t.Owner
+	if !t.Fenced {
+		owner.Origins = region.Origins{Memory: t.Request.MemorySource, Compute: t.Request.ComputeSource}
+	}
+	return owner
+}
 
 // Warden is safe for concurrent use, and none of its methods but Run waits for NVML or a container.
 type Warden struct {
@@ -56,10 +66,34 @@ type Warden struct {
 
 	mu         sync.Mutex
 	adapter    string // whose regions it releases; from Adopt
+	runtime    string // likewise
 	containers map[string]*tracked
+	stats      Stats
 
 	stopped, started chan struct{}
 	seen             map[findingKey]int // in how many sweeps running
+	guests           map[region.Region]*tracked
+	notesFailed      bool
+}
+
+// Stats are the warden's own figures.
+type Stats struct {
+	Sweeps uint64
+	Took   time.Duration // by all of them
+	Kills  uint64
+}
+
+// Stats returns the figures since New.
+func (w *Warden) Stats() Stats {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return w.stats
+}
+
+func (w *Warden) count(more Stats) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.stats = Stats{w.stats.Sweeps + more.Sweeps, w.stats.Took + more.Took, w.stats.Kills + more.Kills}
 }
 
 // New returns a warden that does nothing until Run.
@@ -94,9 +128,13 @@ func wake(loop chan struct{}) {
 	}
 }
 
+func (w *Warden) newTracked(c Container) *tracked {
+	return &tracked{Container: c, log: w.log.WithFields(logrus.Fields{"container": c.Owner.Name, "id": c.Owner.ID})}
+}
+
 // add needs the lock.
 func (w *Warden) add(c Container) *tracked {
-	t := &tracked{Container: c, log: w.log.WithFields(logrus.Fields{"container": c.Owner.Name, "id": c.Owner.ID})}
+	t := w.newTracked(c)
 	w.containers[c.Owner.ID] = t
 	return t
 }
@@ -146,7 +184,7 @@ func (w *Warden) stop(t *tracked) {
 func (w *Warden) Adopt(adapter, runtime string, living []Container) error {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	w.adapter = adapter
+	w.adapter, w.runtime = adapter, runtime
 	before := maps.Clone(w.containers)
 	for _, c := range living {
 		w.add(c)

@@ -1,4 +1,4 @@
-package main
+package status
 
 import (
 	"errors"
@@ -8,14 +8,17 @@ import (
 	"golang.org/x/sys/unix"
 )
 
+// NoLoaderText is what it means when LacksGlibc.
+const NoLoaderText = "the image has no glibc loader, so the library may not load; NVIDIA's driver needs one too"
+
 var glibcLoader = map[string]string{
 	"amd64": "/lib64/ld-linux-x86-64.so.2",
 	"arm64": "/lib/ld-linux-aarch64.so.1",
 }[runtime.GOARCH]
 
-// lacksGlibc reports whether a process's root is known to have no glibc loader, as in Alpine and
+// LacksGlibc reports whether a process's root is known to have no glibc loader, as in Alpine and
 // static images. Only that loader reads /etc/ld.so.preload.
-func lacksGlibc(pid uint32) bool {
+func LacksGlibc(pid int) bool {
 	root, err := unix.Open(fmt.Sprintf("/proc/%d/root", pid), unix.O_PATH|unix.O_CLOEXEC, 0)
 	if err != nil {
 		return false

@@ -1,0 +1,97 @@
+package warden
+
+import (
+	"fmt"
+	"os/exec"
+	"syscall"
+	"testing"
+
+	"github.com/gpufence/gpufence/internal/config"
+	"github.com/gpufence/gpufence/internal/region"
+	"github.com/gpufence/gpufence/internal/size"
+	"github.com/gpufence/gpufence/internal/status"
+)
+
+// sleeper starts the one process of a cgroup. end says whether the sweep had killed it.
+func (b *bench) sleeper(id string) (first region.Process, end func() (killed bool)) {
+	process := exec.Command("sleep", "60")
+	b.ok(process.Start())
+	first, err := region.FindProcess(process.Process.Pid)
+	b.ok(err)
+	b.setProcs(id, fmt.Sprintln(first.PID))
+	return first, func() bool {
+		_ = process.Process.Signal(syscall.SIGTERM)
+		return process.Wait().Error() == "signal: killed"
+	}
+}
+
+func (b *bench) hooked(id string, first region.Process, memory uint64) region.Region {
+	r, err := b.fencer.Store.Create(region.Owner{ID: id + "-hash", Adapter: "cdi", Cgroup: "/" + id, Init: first}, []region.Limit{{GPU: uuid, Memory: memory}}, region.Policy{})
+	b.ok(err)
+	return r
+}
+
+func TestAHooksContainerIsSweptAndNeverReleased(t *testing.T) {
+	b := newBench(t)
+	b.config.OverLimit = config.Kill
+	first, end := b.sleeper("a")
+	b.hooked("a", first, size.GiB)
+	b.holds(first.PID, 2*size.GiB)
+	b.finds(status.OverLimit, status.NoSlot)
+	b.driverWasAsked("a 1Gi")
+	if !end() || b.Stats().Kills != 1 {
+		t.Errorf("not killed, or not counted: %+v", b.Stats())
+	}
+	b.finds()
+	if b.releaseStopped(); b.regions() != 1 {
+		t.Error("released")
+	}
+}
+
+func TestAnEndedContainersLimitIsNotAppliedToItsCgroupsNextUser(t *testing.T) {
+	b := newBench(t)
+	b.config.OverLimit = config.Kill
+	ended, end := b.sleeper("a")
+	end()
+	b.hooked("a", ended, size.GiB)
+	next, end := b.sleeper("a")
+	b.holds(next.PID, 2*size.GiB)
+	b.finds()
+	b.driverWasAsked()
+	if end() {
+		t.Error("killed")
+	}
+}
+
+func TestTheDriverIsNotAskedToHoldNoLimit(t *testing.T) {
+	b := newBench(t)
+	first, end := b.sleeper("a")
+	defer end()
+	r := b.hooked("a", first, size.Unlimited)
+	b.finds()
+	b.driverWasAsked()
+	for _, memory := range []uint64{size.GiB, size.Unlimited} {
+		b.ok(r.SetLimits([]region.Limit{{GPU: uuid, Memory: memory}}))
+		b.finds()
+	}
+	b.driverWasAsked("a 1Gi", "a 16Gi")
+}
+
+func TestAForcedLimitKillsNothingThatTheOldOneAllowed(t *testing.T) {
+	for held, want := range map[uint64]bool{3 * size.GiB: false, 5 * size.GiB: true} {
+		b := newBench(t)
+		b.config.OverLimit = config.Kill
+		first, end := b.sleeper("a")
+		b.create("a", region.Policy{})
+		b.ok(b.fencer.Store.Region("a").Tolerate([]region.Limit{{GPU: uuid, Memory: 4 * size.GiB}}))
+		b.Started("a")
+		b.setDriverLimits(t.Context())
+		b.holds(first.PID, held)
+		b.Sweep(t.Context())
+		b.Sweep(t.Context())
+		b.driverWasAsked("a 4Gi")
+		if killed := end(); killed != want {
+			t.Errorf("holding %s: killed is %v", size.Format(held), killed)
+		}
+	}
+}
