@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"time"
 
 	"github.com/urfave/cli/v3"
 
@@ -21,13 +22,15 @@ func runCommand() *cli.Command {
 	return &cli.Command{
 		Name:      "run",
 		Usage:     "run a command under a GPU memory limit and compute share",
-		UsageText: "gpufence run [--memory SIZE] [--compute SHARE] [--milligpu N] [--] COMMAND [ARG...]",
+		UsageText: "gpufence run [--memory SIZE] [--compute SHARE] [--milligpu N] [--devices auto] [--] COMMAND [ARG...]",
 		Description: "The command and its children share the limits, which apply to each GPU.\n" +
 			"The exit status is the command's; 125 to 127 mean that it did not start.",
 		Flags: []cli.Flag{
 			&cli.StringFlag{Name: "memory", OnlyOnce: true, Usage: "the limit on each GPU, contexts included: a `SIZE` such as 4Gi, 512Mi, 25% or none"},
 			&cli.StringFlag{Name: "compute", OnlyOnce: true, Usage: "a cap on each GPU's time: a `SHARE` such as 30%, or none"},
 			&cli.StringFlag{Name: "milligpu", OnlyOnce: true, Usage: "`N` thousandths of each GPU's memory and time; --memory and --compute override their half"},
+			&cli.StringFlag{Name: "devices", OnlyOnce: true, Usage: "reserve the limits on these `GPUS` and show the command no others: auto, auto:2, indices or UUIDs"},
+			&cli.StringFlag{Name: "config", TakesFile: true, Usage: "the `FILE` that --devices takes placement, memoryOvercommit, cgroupRoot and stateDir from (default: " + config.DefaultPath + ", if it exists)"},
 			&cli.StringFlag{Name: "managed-memory", Value: string(region.ManagedCharge), Usage: "the `POLICY` for cuMemAllocManaged: charge, allow or deny"},
 			&cli.StringFlag{Name: "compute-policy", Value: string(config.Strict), Usage: "the `POLICY` for a share: strict, or lend to use time that nobody else wants"},
 			&cli.BoolFlag{Name: "audit", Usage: "say what would be refused, and refuse nothing"},
@@ -58,11 +61,7 @@ func run(ctx context.Context, cmd *cli.Command) error {
 		if err != nil {
 			return err
 		}
-		fencer, err := fence.New(settings, listGPUs)
-		if err != nil {
-			return err
-		}
-		fenced, err := fencer.AdmitCommand(ctx, argv[0], req, os.Environ())
+		fenced, err := admitCommand(ctx, settings, argv[0], req)
 		if err != nil {
 			return err
 		}
@@ -87,11 +86,19 @@ func sourcesFrom(cmd *cli.Command) request.Sources {
 		}
 		return request.Source{Key: "--" + name, Value: cmd.String(name), Aimed: true}
 	}
-	return request.Sources{Memory: flag("memory"), Compute: flag("compute"), Milligpu: flag("milligpu")}
+	return request.Sources{Memory: flag("memory"), Compute: flag("compute"), Milligpu: flag("milligpu"), Devices: flag("devices")}
 }
 
 func settingsFrom(cmd *cli.Command) (config.Config, error) {
 	settings := config.Default()
+	if cmd.IsSet("devices") || cmd.IsSet("config") { // it is placed among the machine's containers
+		machine, err := config.Load(cmd.String("config"))
+		if err != nil {
+			return settings, err
+		}
+		settings.Placement, settings.MemoryOvercommit = machine.Placement, machine.MemoryOvercommit
+		settings.CgroupRoot, settings.StateDir = machine.CgroupRoot, machine.StateDir
+	}
 	settings.Library = cmd.String("library")
 	settings.StateDir = cmp.Or(cmd.String("state-dir"), settings.StateDir)
 	if cmd.Bool("audit") {
@@ -105,12 +112,26 @@ func settingsFrom(cmd *cli.Command) (config.Config, error) {
 	return settings, nil
 }
 
-// listGPUs closes NVML again, so that we hold no device open while the command runs.
-func listGPUs(context.Context) ([]gpu.Device, error) {
-	driver, err := gpu.Open("")
+// admitCommand closes NVML again, so that we hold no device open while the command runs.
+func admitCommand(ctx context.Context, settings config.Config, name string, req request.Request) (*fence.Command, error) {
+	var driver *gpu.Driver
+	defer func() {
+		if driver != nil {
+			driver.Close()
+		}
+	}()
+	fencer, err := fence.New(settings, func(context.Context) (_ []gpu.Device, err error) {
+		if driver, err = gpu.Open(""); err != nil {
+			return nil, err
+		}
+		return driver.Devices()
+	})
 	if err != nil {
 		return nil, err
 	}
-	defer driver.Close()
-	return driver.Devices()
+	fencer.Use = func(_ context.Context, uuid gpu.UUID) (gpu.Use, error) { return driver.Use(uuid) }
+	fencer.Warn = func(_ region.Owner, err error) { fmt.Fprintln(os.Stderr, "gpufence: passed over", err) }
+	ctx, cancel := context.WithTimeout(ctx, time.Minute) // for the store's lock
+	defer cancel()
+	return fencer.AdmitCommand(ctx, name, req, os.Environ())
 }

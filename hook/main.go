@@ -69,7 +69,7 @@ func run(args []string) (err error) {
 	case command == ocihook.Precreate && count == 0:
 		return hooks.Precreate(ctx, os.Stdin, os.Stdout)
 	case command == ocihook.Created && count == 1:
-		return hooks.Created(os.Stdin, flags.Arg(0))
+		return hooks.Created(ctx, os.Stdin, flags.Arg(0))
 	case command == ocihook.CDIAdmit && count == 1:
 		return hooks.CDIAdmit(ctx, os.Stdin, flags.Arg(0))
 	case command == ocihook.Poststop && count == 0:

@@ -19,6 +19,7 @@ const gpuKind = "nvidia.com/gpu"
 // GPUs is what a node offers its containers, in the shape of NVIDIA's own CDI spec.
 type GPUs struct {
 	minors []int
+	uuids  []string
 	shared []string          // device nodes that every GPU needs
 	driver map[string]string // name in /usr/lib to path here
 	nvml   string
@@ -32,7 +33,7 @@ func SimulatedGPUs(dir string, count int) GPUs {
 		gpus.driver[name] = filepath.Join(dir, name)
 	}
 	for i := range count {
-		gpus.minors = append(gpus.minors, sim.Minor(i))
+		gpus.minors, gpus.uuids = append(gpus.minors, sim.Minor(i)), append(gpus.uuids, sim.UUID(i).String())
 	}
 	return gpus
 }
@@ -47,7 +48,7 @@ func RealGPU(card *Card) GPUs {
 	if card.IsSimulated() {
 		return SimulatedGPUs(filepath.Dir(string(nvml)), 1)
 	}
-	gpus := GPUs{minors: []int{card.Minor}, driver: map[string]string{}, nvml: string(nvml)}
+	gpus := GPUs{minors: []int{card.Minor}, uuids: []string{card.UUID.String()}, driver: map[string]string{}, nvml: string(nvml)}
 	for _, name := range []string{sim.CUDA, sim.NVML} {
 		gpus.driver[name] = filepath.Join(filepath.Dir(string(nvml)), name)
 	}
@@ -59,16 +60,10 @@ func RealGPU(card *Card) GPUs {
 	return gpus
 }
 
-// The device "driver" holds the libraries, which a container with HostMounts already has.
+// The device "driver" holds the libraries, which a container with HostMounts already has. A GPU named by
+// its UUID brings them along, as NVIDIA's do.
 func (g GPUs) spec() cdi.Spec {
 	spec := cdi.Spec{Version: "0.5.0", Kind: gpuKind, ContainerEdits: cdi.ContainerEdits{Env: []string{"NVIDIA_VISIBLE_DEVICES=void"}}}
-	for i, minor := range g.minors {
-		nodes := []*cdi.DeviceNode{{Path: fmt.Sprintf("/dev/nvidia%d", minor), Type: "c", Major: 195, Minor: int64(minor), FileMode: new(os.FileMode(0o666))}}
-		for _, path := range g.shared {
-			nodes = append(nodes, &cdi.DeviceNode{Path: path})
-		}
-		spec.Devices = append(spec.Devices, cdi.Device{Name: strconv.Itoa(i), ContainerEdits: cdi.ContainerEdits{DeviceNodes: nodes}})
-	}
 	driver := cdi.Device{Name: "driver"}
 	for name, path := range g.driver {
 		access := "ro"
@@ -78,6 +73,14 @@ func (g GPUs) spec() cdi.Spec {
 		driver.ContainerEdits.Mounts = append(driver.ContainerEdits.Mounts,
 			&cdi.Mount{HostPath: path, ContainerPath: "/usr/lib/" + name, Options: []string{"bind", access}})
 	}
+	for i, minor := range g.minors {
+		nodes := []*cdi.DeviceNode{{Path: fmt.Sprintf("/dev/nvidia%d", minor), Type: "c", Major: 195, Minor: int64(minor), FileMode: new(os.FileMode(0o666))}}
+		for _, path := range g.shared {
+			nodes = append(nodes, &cdi.DeviceNode{Path: path})
+		}
+		spec.Devices = append(spec.Devices, cdi.Device{Name: strconv.Itoa(i), ContainerEdits: cdi.ContainerEdits{DeviceNodes: nodes}},
+			cdi.Device{Name: g.uuids[i], ContainerEdits: cdi.ContainerEdits{DeviceNodes: nodes, Mounts: driver.ContainerEdits.Mounts}})
+	}
 	spec.Devices = append(spec.Devices, driver)
 	return spec
 }
@@ -86,4 +89,9 @@ func (g GPUs) spec() cdi.Spec {
 func (r *Rig) generateCDI(config string, command func(...string) *exec.Cmd, program string) error {
 	_, err := Output(command(program, "cdi", "generate", "--dir", r.File("cdi"), "--config", config))
 	return err
+}
+
+// GrantSettings are those that let gpufence give the rig's GPUs to its containers.
+func (r *Rig) GrantSettings() string {
+	return fmt.Sprintf("cdiSpecDirs: [%q]\ngrantNamespaces: [default]\n", r.File("cdi"))
 }

@@ -30,6 +30,7 @@ type Workload struct {
 	Mounts               []string // read-only; PATH or SOURCE:DESTINATION
 	GPUs                 []int
 	CDIDevices           []string // others, by their qualified names
+	CPUs                 string   // its cpuset
 	UID                  int64
 	ReadOnlyRoot         bool
 }
@@ -57,9 +58,14 @@ func namespaces() *cri.NamespaceOption {
 
 // RunPod starts a pod.
 func (n *Node) RunPod(annotations map[string]string) (*Pod, error) {
+	return n.RunPodIn("default", annotations)
+}
+
+// RunPodIn starts a pod in a Kubernetes namespace.
+func (n *Node) RunPodIn(namespace string, annotations map[string]string) (*Pod, error) {
 	name := fmt.Sprintf("pod%d", pods.Add(1))
 	config := &cri.PodSandboxConfig{
-		Metadata:     &cri.PodSandboxMetadata{Name: name, Namespace: "default", Uid: name},
+		Metadata:     &cri.PodSandboxMetadata{Name: name, Namespace: namespace, Uid: name},
 		Annotations:  annotations,
 		LogDirectory: n.File("logs/" + name),
 		Linux:        &cri.LinuxPodSandboxConfig{CgroupParent: n.cgroupParent(), SecurityContext: &cri.LinuxSandboxSecurityContext{NamespaceOptions: namespaces()}},
@@ -87,6 +93,9 @@ func (p *Pod) Create(w Workload) (*Container, error) {
 		Linux: &cri.LinuxContainerConfig{SecurityContext: &cri.LinuxContainerSecurityContext{
 			NamespaceOptions: namespaces(), RunAsUser: &cri.Int64Value{Value: w.UID}, ReadonlyRootfs: w.ReadOnlyRoot,
 		}},
+	}
+	if w.CPUs != "" {
+		config.Linux.Resources = &cri.LinuxContainerResources{CpusetCpus: w.CPUs}
 	}
 	for _, entry := range w.Env {
 		key, value, _ := strings.Cut(entry, "=")

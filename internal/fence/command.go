@@ -2,6 +2,7 @@ package fence
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -14,6 +15,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/gpufence/gpufence/internal/gpu"
 	"github.com/gpufence/gpufence/internal/inject"
 	"github.com/gpufence/gpufence/internal/library"
 	"github.com/gpufence/gpufence/internal/placement"
@@ -23,6 +25,7 @@ import (
 
 const (
 	commandAdapter = "run"
+	cudaDevicesEnv = "CUDA_VISIBLE_DEVICES"
 	notInPreload   = " :$" // the loader splits at the first two and expands the last
 	// settleTime covers the moment between making a command's region and locking it.
 	settleTime = time.Minute
@@ -36,11 +39,11 @@ type Command struct {
 	lock    *os.File // held for as long as this process is there to clean up
 }
 
-// AdmitCommand fences a command on every GPU of the machine. env is the command's environment.
+// AdmitCommand fences a command on the GPUs that it asks for, or else on every one. env is the command's environment.
 func (f *Fencer) AdmitCommand(ctx context.Context, name string, req request.Request, env []string) (*Command, error) {
-	command, err := f.admitCommand(ctx, name, req, env)
+	command, err := f.admitCommand(ctx, name, req.WholeIfUnsized(), env)
 	if err != nil {
-		return nil, req.Source.Wrap(err)
+		return nil, cmp.Or(req.DevicesSource, req.Source).Wrap(err)
 	}
 	return command, nil
 }
@@ -55,11 +58,10 @@ func (f *Fencer) admitCommand(ctx context.Context, name string, req request.Requ
 	if strings.ContainsAny(f.Store.Region(owner.ID).Dir, notInPreload) {
 		return nil, fmt.Errorf("LD_PRELOAD cannot hold a path under %q; choose a state directory with no space, colon or $", f.config.StateDir)
 	}
-	devices, err := f.gpus(ctx, placement.Everything)
-	if err != nil {
+	if err := inject.CheckStacking(nil, env); err != nil {
 		return nil, err
 	}
-	limits, leftOut, err := placement.LimitsWherePossible(req, devices)
+	devices, err := f.gpus(ctx, placement.Everything)
 	if err != nil {
 		return nil, err
 	}
@@ -72,10 +74,16 @@ func (f *Fencer) admitCommand(ctx context.Context, name string, req request.Requ
 	}
 	f.collectCommands()
 
-	made, err := f.Store.Create(owner, limits, f.config.Policy())
+	p, leftOut := placed{devices: devices}, []error(nil)
+	if !req.Devices.IsNone() {
+		p, err = f.placeCommand(ctx, owner, req, devices, env)
+	} else if p.limits, leftOut, err = placement.LimitsWherePossible(req, devices); err == nil {
+		p.region, err = f.Store.Create(owner, p.limits, f.config.Policy())
+	}
 	if err != nil {
 		return nil, err
 	}
+	made, limits := p.region, p.limits
 	// The library's own path outlasts the region, so a straggler is refused and not unfenced. The
 	// link is for a path that LD_PRELOAD cannot hold.
 	link := made.Path(library.Name)
@@ -91,7 +99,24 @@ func (f *Fencer) admitCommand(ctx context.Context, name string, req request.Requ
 		_ = lock.Close()
 		return nil, errors.Join(err, f.Store.Remove(made))
 	}
-	return &Command{Admission{made, limits, fence.Command(env)}, leftOut, f.Store, lock}, nil
+	edits := fence.Command(env)
+	if !req.Devices.IsNone() {
+		edits.Env = append(edits.Env, cudaDevicesEnv+"="+inject.UUIDs(p.devices))
+	}
+	return &Command{Admission{made, limits, edits}, leftOut, f.Store, lock}, nil
+}
+
+// placeCommand keeps auto to the GPUs that a batch system, or the user, has left visible.
+func (f *Fencer) placeCommand(ctx context.Context, owner region.Owner, req request.Request, devices []gpu.Device, env []string) (p placed, err error) {
+	if visible := inject.Getenv(env, cudaDevicesEnv); visible != "" && req.Devices.Auto {
+		if devices, err = placement.Named(strings.Split(strings.ReplaceAll(visible, " ", ""), ",")).Select(devices); err != nil {
+			return p, fmt.Errorf("%s=%.120q names what is no whole GPU of this machine; unset it, or use indices or whole UUIDs", cudaDevicesEnv, visible)
+		}
+	}
+	status, _ := os.ReadFile("/proc/self/status") // a preference is no reason to fail
+	_, rest, _ := strings.Cut(string(status), "\nCpus_allowed_list:")
+	cpus, _, _ := strings.Cut(rest, "\n")
+	return f.place(ctx, owner, req, devices, cpus)
 }
 
 // Release removes the command's region. If the command left a process running, the

@@ -10,6 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/gpufence/gpufence/internal/gpu"
 	"github.com/gpufence/gpufence/internal/placement"
 	"github.com/gpufence/gpufence/internal/region"
 	"github.com/gpufence/gpufence/internal/request"
@@ -35,18 +36,58 @@ func (f *Fencer) lower(ctx context.Context, r region.Region, req request.Request
 	if err != nil {
 		return err
 	}
+	lock, err := r.Store().Lock(ctx)
+	if err != nil {
+		return err
+	}
+	defer lock.Close()
+	owner, err := r.Owner()
+	if err == nil {
+		limits, err = r.Limits() // as they are under the lock
+	}
+	if err == nil {
+		err = lowerTo(req, devices, limits, &owner.Origins)
+	}
+	if err == nil {
+		err = r.SetLimits(limits)
+	}
+	if err != nil {
+		return err
+	}
+	return r.SetOwner(owner)
+}
+
+// lowerTo lowers limits in place, and notes that in their origins. It leaves what `gpufence set` wrote.
+func lowerTo(req request.Request, devices []gpu.Device, limits []region.Limit, origins *region.Origins) error {
 	asked, err := placement.Limits(req, devices)
 	if err != nil {
 		return err
 	}
-	for i, limit := range limits {
-		for _, other := range asked {
-			if other.GPU == limit.GPU {
-				limits[i] = limit.Lowest(other)
-			}
+	for _, other := range asked {
+		i := slices.IndexFunc(limits, func(l region.Limit) bool { return l.GPU == other.GPU })
+		if i < 0 {
+			continue
+		}
+		lowest := limits[i].Lowest(other)
+		if lowest.Memory != limits[i].Memory && origins.Memory.Key != region.SetMemory {
+			limits[i].Memory, origins.Memory = lowest.Memory, req.MemorySource
+		}
+		if lowest.Compute != limits[i].Compute && origins.Compute.Key != region.SetCompute {
+			limits[i].Compute, origins.Compute = lowest.Compute, req.ComputeSource
 		}
 	}
-	return r.SetLimits(limits)
+	if req.Granted {
+		origins.Grant = lowerGrant(origins.Grant, req)
+	}
+	return nil
+}
+
+// lowerGrant keeps the smaller, since a pod can name a CDI device of its own beside kubelet's.
+func lowerGrant(known request.Source, req request.Request) request.Source {
+	if before, err := (request.Sources{Milligpu: known}).Request(); err == nil && known.Key != "" && before.Compute <= req.Compute {
+		return known
+	}
+	return req.Source
 }
 
 // ReleaseFor is Release for an adapter whose calls are separate processes, which can overlap. It

@@ -30,6 +30,7 @@ const preloadEnv = "LD_PRELOAD"
 type Edits struct {
 	Mounts []specs.Mount
 	Env    []string // NAME=value
+	Grant  *Grant   // nil if the container came with its GPUs
 }
 
 // Fence is the host's side of one fence.
@@ -38,6 +39,17 @@ type Fence struct {
 	Limits      []region.Limit
 	Library     string
 	PreloadList string // a file that holds PreloadList; for containers only
+}
+
+// CheckStacking refuses a workload that has HAMi's library. Each would take the other's answers for the driver's.
+func CheckStacking(mounts []specs.Mount, env []string) error {
+	const hami = "libvgpu.so"
+	if strings.Contains(Getenv(env, preloadEnv), hami) || slices.ContainsFunc(mounts, func(m specs.Mount) bool {
+		return path.Base(m.Destination) == hami || path.Base(m.Source) == hami
+	}) {
+		return fmt.Errorf("HAMi's %s is mounted or preloaded too, and the two do not stack; remove it, or leave this workload to HAMi", hami)
+	}
+	return nil
 }
 
 // CheckMounts refuses a container whose own mounts ours would silently replace.

@@ -48,6 +48,7 @@ func (h *Hooks) cdiAdmit(ctx context.Context, state specs.State, annotation stri
 	if err != nil {
 		return fmt.Errorf("%w; run %s as a createRuntime hook", err, CDIAdmit)
 	}
+	req.Granted = req.Source.Key == grantKey && isInPod(spec.Annotations)
 	if r, ok := mountedRegion(spec, state.ID); ok {
 		return h.fencer.Lower(ctx, r, req)
 	}
@@ -55,6 +56,9 @@ func (h *Hooks) cdiAdmit(ctx context.Context, state specs.State, annotation stri
 	own := h.fencer.Store.Region(owner.ID)
 	if found, err := own.Owner(); err == nil && found.Init == first {
 		return h.fencer.Lower(ctx, own, req)
+	}
+	if err := inject.CheckStacking(spec.Mounts, nil); err != nil { // HAMi mounts a preload list too
+		return req.Source.Wrap(err)
 	}
 	if slices.ContainsFunc(spec.Mounts, func(m specs.Mount) bool { return path.Clean(m.Destination) == inject.PreloadPath }) {
 		return req.Source.Wrap(fmt.Errorf("the container mounts its own %s, which a CDI device needs; remove that mount", inject.PreloadPath))
@@ -66,6 +70,27 @@ func (h *Hooks) cdiAdmit(ctx context.Context, state specs.State, annotation stri
 	return h.admit(ctx, spec, containerOf(spec, owner, req), func(admission *fence.Admission) error {
 		return rootfs.Bind(state.Pid, root, admission.Edits.Mounts)
 	})
+}
+
+// grantKey is the class of the CDI device that kubelet's grants arrive as.
+const grantKey = "gpufence.io/milligpu"
+
+func isInPod(annotations map[string]string) bool {
+	return annotations["io.kubernetes.cri.container-name"] != "" || annotations["io.kubernetes.container.name"] != "" // containerd, CRI-O
+}
+
+// Ceiling returns the grant that a pod's container will be held to by its createRuntime hooks, if any.
+func Ceiling(hooks []specs.Hook) (ceiling request.Request) {
+	for _, hook := range hooks {
+		if len(hook.Args) < 3 || hook.Args[0] != Name || hook.Args[1] != CDIAdmit {
+			continue
+		}
+		req, err := cdiRequest(hook.Args[len(hook.Args)-1])
+		if req.Granted = err == nil && req.Source.Key == grantKey; req.Granted && (!ceiling.Granted || req.Compute < ceiling.Compute) {
+			ceiling = req
+		}
+	}
+	return ceiling
 }
 
 // cdiRequest names the request as the user did, by its device.

@@ -6,6 +6,8 @@ import (
 	"strings"
 
 	specs "github.com/opencontainers/runtime-spec/specs-go"
+
+	"github.com/gpufence/gpufence/internal/inject"
 )
 
 // document is a spec being edited. What no edit reaches stays as it came, since the runtime may know
@@ -58,8 +60,39 @@ func joined[A, B any](first []A, then []B) []any {
 	return list
 }
 
-func (d *document) addMounts(mounts ...specs.Mount) {
-	d.change(func(list []json.RawMessage) []any { return joined(list, mounts) }, "mounts")
+// add appends to the list at a path.
+func add[T any](d *document, items []T, path ...string) {
+	if len(items) > 0 {
+		d.change(func(list []json.RawMessage) []any { return joined(list, items) }, path...)
+	}
+}
+
+func (d *document) addMounts(mounts ...specs.Mount) { add(d, mounts, "mounts") }
+
+// addGrant adds what NVIDIA's CDI devices stand for, but for their variables. A later mount hides an earlier.
+func (d *document) addGrant(grant *inject.Grant) {
+	if grant == nil || d.err != nil {
+		return
+	}
+	if d.err = grant.Problem; d.err != nil {
+		return
+	}
+	edits := grant.Edits
+	add(d, edits.Mounts, "mounts")
+	add(d, edits.Process.User.AdditionalGids, "process", "user", "additionalGids")
+	if linux := edits.Linux; linux != nil {
+		if add(d, linux.Devices, "linux", "devices"); linux.Resources != nil {
+			add(d, linux.Resources.Devices, "linux", "resources", "devices")
+		}
+	}
+	if hooks := edits.Hooks; hooks != nil {
+		add(d, hooks.Prestart, "hooks", "prestart") //nolint:staticcheck // a CDI spec may still use it
+		add(d, hooks.CreateRuntime, "hooks", "createRuntime")
+		add(d, hooks.CreateContainer, "hooks", "createContainer")
+		add(d, hooks.StartContainer, "hooks", "startContainer")
+		add(d, hooks.Poststart, "hooks", "poststart")
+		add(d, hooks.Poststop, "hooks", "poststop")
+	}
 }
 
 // addHook puts a hook first, since runtimes run none after one that fails.

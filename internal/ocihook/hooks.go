@@ -9,6 +9,7 @@ import (
 	"path"
 	"path/filepath"
 	"slices"
+	"sync"
 
 	specs "github.com/opencontainers/runtime-spec/specs-go"
 	"github.com/sirupsen/logrus"
@@ -41,13 +42,14 @@ func (h *Hooks) open() error {
 		return err
 	}
 	h.settings = settings
-	h.fencer, err = fence.New(settings, h.listGPUs)
-	return err
-}
-
-// listGPUs leaves NVML open, since the process is about to end.
-func (h *Hooks) listGPUs(ctx context.Context) ([]gpu.Device, error) {
-	return gpu.NewNode(h.settings.NVMLLibrary).Devices(ctx)
+	// NVML is left open, since the process is about to end.
+	node := sync.OnceValue(func() *gpu.Node { return gpu.NewNode(settings.NVMLLibrary) })
+	if h.fencer, err = fence.New(settings, func(ctx context.Context) ([]gpu.Device, error) { return node().Devices(ctx) }); err != nil {
+		return err
+	}
+	h.fencer.Use = func(ctx context.Context, uuid gpu.UUID) (gpu.Use, error) { return node().Use(ctx, uuid) }
+	h.fencer.Warn = func(owner region.Owner, err error) { h.warn(owner.ID, "passed over a GPU", err) }
+	return nil
 }
 
 // verdict returns the error that is to fail a container, which in audit mode is none.
@@ -91,10 +93,13 @@ func (h *Hooks) Poststop(stdin io.Reader) error {
 func containerOf(spec *specs.Spec, owner region.Owner, req request.Request) fence.Container {
 	c := fence.Container{Owner: owner, Request: req, Mounts: spec.Mounts}
 	if spec.Process != nil {
-		c.Env = spec.Process.Env
+		c.Env, c.User = spec.Process.Env, spec.Process.User
 	}
 	if spec.Linux != nil {
 		c.Devices, c.Owner.Cgroup = spec.Linux.Devices, spec.Linux.CgroupsPath
+		if resources := spec.Linux.Resources; resources != nil && resources.CPU != nil {
+			c.CPUs = resources.CPU.Cpus
+		}
 	}
 	return c
 }
@@ -104,7 +109,11 @@ func (h *Hooks) admit(ctx context.Context, spec *specs.Spec, c fence.Container, 
 	if err := h.fencer.ReleaseFor(c.Owner.Adapter, c.Owner.ID); err != nil {
 		return err
 	}
-	defer h.collecting()()
+	if wait := h.collecting(); c.Request.Devices.IsNone() {
+		defer wait()
+	} else {
+		wait() // an orphan's reservation may be in the way
+	}
 	admission, err := h.fencer.Admit(ctx, c)
 	if admission == nil {
 		return err

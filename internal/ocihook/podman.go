@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"maps"
+	"os"
 	"regexp"
 	"slices"
 	"strings"
@@ -40,10 +41,18 @@ func (h *Hooks) Precreate(ctx context.Context, stdin io.Reader, stdout io.Writer
 func (h *Hooks) precreate(ctx context.Context, id string, spec *specs.Spec, result *document) error {
 	req, bad := podmanRequest(spec.Annotations)
 	c := containerOf(spec, region.Owner{ID: id, Name: id[:min(len(id), 12)], Adapter: podmanAdapter}, req)
-	if bad == nil && !c.WantsFence() {
+	asks := bad != nil || c.WantsFence()
+	if !asks && !slices.ContainsFunc(c.Env, isHAMis) {
 		return nil
 	}
-	if err := cmp.Or(h.open(), bad); err != nil {
+	if err := cmp.Or(h.open(), bad); err != nil && asks {
+		return err
+	} else if err != nil { // nobody can tell whether its variables were meant for us
+		h.warn(id, "not fenced", err)
+		return nil
+	}
+	req, err := c.Complete(h.settings.Compat, request.Annotations{})
+	if c.Request = req; err != nil || !c.WantsFence() {
 		return err
 	}
 	if id == "" {
@@ -54,6 +63,7 @@ func (h *Hooks) precreate(ctx context.Context, id string, spec *specs.Spec, resu
 	}
 	return h.admit(ctx, spec, c, func(admission *fence.Admission) error {
 		fenced := *result
+		fenced.addGrant(admission.Edits.Grant)
 		fenced.addMounts(admission.Edits.Mounts...)
 		fenced.setEnv(admission.Edits.Env)
 		fenced.addHook("createRuntime", Program{Path: h.Program.Path}.Hook(Created, admission.Region.Dir))
@@ -65,14 +75,26 @@ func (h *Hooks) precreate(ctx context.Context, id string, spec *specs.Spec, resu
 	})
 }
 
+func isHAMis(variable string) bool {
+	return strings.HasPrefix(variable, request.HAMiMemory) || strings.HasPrefix(variable, request.HAMiCompute)
+}
+
 // Created notes a container's first process in its region, so that its end can be told without poststop.
-func (h *Hooks) Created(stdin io.Reader, dir string) error {
+func (h *Hooks) Created(ctx context.Context, stdin io.Reader, dir string) error {
 	state, err := readState(stdin)
 	if err != nil {
 		return err
 	}
 	r := region.Region{Dir: dir}
 	owner, err := r.Owner()
+	if err == nil {
+		var lock *os.File
+		if lock, err = r.Store().Lock(ctx); err != nil {
+			return err
+		}
+		defer lock.Close()
+		owner, err = r.Owner() // as it is under the lock
+	}
 	if err == nil && owner.ID != state.ID {
 		err = fmt.Errorf("%q is another container's", dir)
 	}

@@ -18,7 +18,6 @@ import (
 const (
 	nvidiaMajor       = 195
 	firstControlMinor = 248 // nvidiactl, nvidia-modeset and their like
-	visibleDevicesEnv = "NVIDIA_VISIBLE_DEVICES"
 	// NVIDIA's device plugin can name GPUs by mounts under this directory instead of the variable.
 	deviceListDir = "/var/run/nvidia-container-devices"
 )
@@ -59,7 +58,7 @@ func AccessOf(devices []specs.LinuxDevice, mounts []specs.Mount, env []string) A
 	if len(access.names) > 0 {
 		return access
 	}
-	for name := range strings.SplitSeq(inject.Getenv(env, visibleDevicesEnv), ",") {
+	for name := range strings.SplitSeq(inject.Getenv(env, inject.VisibleDevicesEnv), ",") {
 		if name = strings.TrimSpace(name); name != "" && name != "none" && name != "void" {
 			access.names = append(access.names, name)
 		}
@@ -74,6 +73,14 @@ func AccessTo(limits []region.Limit) Access {
 		access.names = append(access.names, limit.GPU.String())
 	}
 	return access
+}
+
+// Named is the access to GPUs by their NVML indices or UUIDs.
+func Named(names []string) Access { return Access{names: names} }
+
+// IsImageDefault reports whether the container names no GPU but "all", as CUDA's images do.
+func (a Access) IsImageDefault() bool {
+	return len(a.minors) == 0 && slices.Equal(a.names, Everything.names)
 }
 
 // IsEmpty reports whether the container has no GPU.

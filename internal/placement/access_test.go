@@ -11,7 +11,7 @@ func TestAMountedNodeCountsByItsSource(t *testing.T) {
 	for _, other := range []string{"ctl", "-uvm", "255", "+1", ""} {
 		mounts = append(mounts, specs.Mount{Source: "/dev/nvidia" + other})
 	}
-	devices, err := AccessOf(nil, mounts, []string{visibleDevicesEnv + "=all"}).Select(machine)
+	devices, err := AccessOf(nil, mounts, []string{"NVIDIA_VISIBLE_DEVICES" + "=all"}).Select(machine)
 	if err != nil || len(devices) != 1 || devices[0].Minor != 0 {
 		t.Errorf("got %v, %v", devices, err)
 	}

@@ -1,6 +1,7 @@
 package placement
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 
@@ -21,11 +22,11 @@ func Limits(req request.Request, devices []gpu.Device) ([]region.Limit, error) {
 	}
 	limits := make([]region.Limit, len(devices))
 	for i, device := range devices {
-		bytes, err := limitOn(req.Memory, device)
+		bytes, err := limitOn(req.On(i).Memory, device)
 		if err != nil {
 			return nil, fmt.Errorf("%s: %w", device, err)
 		}
-		limits[i] = region.Limit{GPU: device.UUID, Memory: bytes, Compute: req.Compute}
+		limits[i] = region.Limit{GPU: device.UUID, Memory: bytes, Compute: req.On(i).Compute}
 	}
 	return limits, nil
 }
@@ -44,6 +45,23 @@ func LimitsWherePossible(req request.Request, devices []gpu.Device) (limits []re
 		return nil, nil, leftOut[0]
 	}
 	return limits, leftOut, nil
+}
+
+// DemandOf returns what a request for GPUs needs on each.
+func DemandOf(req request.Request) (Demand, error) {
+	if len(req.ByIndex) > 0 {
+		return Demand{}, fmt.Errorf("HAMi's numbered variables are for GPUs that a container has already; write %s instead", request.MemoryKey)
+	}
+	if req.Memory.IsNone() {
+		return Demand{}, errors.New("with no memory limit it could take what others have reserved; add a memory limit, or milligpu")
+	}
+	return Demand{Memory: req.Memory, Milligpu: req.Compute, Count: cmp.Or(req.Devices.Count, req.WholeGPUs)}, nil
+}
+
+// Percents returns a limit as whole percentages of a GPU's memory and time. Neither is ever 0.
+func Percents(limit region.Limit, device gpu.Device) (memory, compute uint64) {
+	percent := func(part, whole uint64) uint64 { return max(1, (min(part, whole)*100+whole/2)/whole) }
+	return percent(limit.Memory+overhead, max(1, device.Usable)), percent(cmp.Or(limit.Compute, request.WholeGPU), request.WholeGPU)
 }
 
 func limitOn(memory size.Size, device gpu.Device) (uint64, error) {

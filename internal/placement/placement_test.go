@@ -45,7 +45,7 @@ func TestAccess(t *testing.T) {
 		{visible: "7", want: `names the GPU "7"`},
 		{visible: "0:1", want: "MIG is not supported"},
 	} {
-		access := AccessOf(c.nodes, []specs.Mount{{Destination: c.mount}}, []string{visibleDevicesEnv + "=2", visibleDevicesEnv + "=" + c.visible})
+		access := AccessOf(c.nodes, []specs.Mount{{Destination: c.mount}}, []string{"NVIDIA_VISIBLE_DEVICES" + "=2", "NVIDIA_VISIBLE_DEVICES=" + c.visible})
 		devices, err := access.Select(machine)
 		indices := []int{}
 		for _, device := range devices {

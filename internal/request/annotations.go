@@ -13,13 +13,14 @@ const (
 	MemoryKey    = "memory." + domain
 	ComputeKey   = "compute." + domain
 	MilligpuKey  = "milligpu." + domain
+	DevicesKey   = "devices." + domain
 	InjectionKey = "injection." + domain
 
 	domain         = "gpufence.io"
 	containerScope = "container."
 )
 
-var keys = []string{MemoryKey, ComputeKey, MilligpuKey, InjectionKey}
+var keys = []string{MemoryKey, ComputeKey, MilligpuKey, DevicesKey, InjectionKey}
 
 // Annotations are the annotations that bear on one container.
 type Annotations struct {
@@ -34,9 +35,12 @@ func (a Annotations) Request() (Request, error) {
 	if err := cmp.Or(checkKeys(a.Container), checkKeys(a.Pod)); err != nil {
 		return Request{}, err
 	}
-	request, err := Sources{Memory: a.lookup(MemoryKey), Compute: a.lookup(ComputeKey), Milligpu: a.lookup(MilligpuKey)}.Request()
+	request, err := Sources{Memory: a.lookup(MemoryKey), Compute: a.lookup(ComputeKey), Milligpu: a.lookup(MilligpuKey), Devices: a.lookup(DevicesKey)}.Request()
 	if err != nil {
 		return Request{}, err
+	}
+	if source := request.DevicesSource; source.Key != "" && !source.Aimed {
+		return Request{}, source.Wrap(fmt.Errorf("this would give a GPU to every container of the pod; write %s/%sNAME, or annotate the one container", DevicesKey, containerScope))
 	}
 	if source := a.lookup(InjectionKey); source.Key != "" {
 		if request.Injection, err = ParseInjection(source.Value); err != nil {

@@ -70,7 +70,7 @@ func FuzzAnnotations(f *testing.F) {
 		if err != nil && (strings.ContainsFunc(err.Error(), unicode.IsControl) || len(err.Error()) > 2000) {
 			t.Errorf("the error is not one plain line: %q", err)
 		}
-		if !got.IsEmpty() && !strings.HasPrefix(key, MemoryKey) {
+		if !got.IsEmpty() && !strings.Contains(key, domain) {
 			t.Errorf("%q gave a limit", key)
 		}
 	})

@@ -2,6 +2,7 @@
 package request
 
 import (
+	"cmp"
 	"fmt"
 	"strconv"
 	"strings"
@@ -15,14 +16,44 @@ type Request struct {
 	Compute   uint64    // thousandths of each GPU's time; 0 is no cap
 	WholeGPUs int       // how many a milligpu of 2000 or more stands for
 	Injection Injection // empty leaves it to the operator
+	Devices   Devices
+	ByIndex   map[int]Amounts // in place of Memory and Compute, by the place of a GPU among the container's
+	Granted   bool            // by kubelet, so that nothing may raise it
 
-	Source        Source // where Memory was written or, if there is none, Compute
+	Source        Source // what errors name: where Memory was written or, if there is none, Compute
 	MemorySource  Source
 	ComputeSource Source
+	DevicesSource Source
 }
 
 // IsEmpty reports whether the container asks for no fence.
-func (r Request) IsEmpty() bool { return r.Memory.IsNone() && r.Compute == 0 }
+func (r Request) IsEmpty() bool {
+	return r.Memory.IsNone() && r.Compute == 0 && len(r.ByIndex) == 0 && r.Devices.IsNone()
+}
+
+// Amounts are a request's two halves on one GPU.
+type Amounts struct {
+	Memory  size.Size
+	Compute uint64
+}
+
+// On returns what is asked for on the GPU at a place among the container's.
+func (r Request) On(index int) Amounts {
+	if amounts, ok := r.ByIndex[index]; ok {
+		return amounts
+	}
+	return Amounts{r.Memory, r.Compute}
+}
+
+// named sets Source from the other sources.
+func (r Request) named() Request {
+	r.Source = cmp.Or(r.MemorySource, r.ComputeSource, r.DevicesSource)
+	if r.Compute != 0 && r.Memory.IsNone() {
+		r.Source = r.ComputeSource
+	}
+	r.Source.Aimed = r.Source.Aimed || r.Compute != 0 && r.ComputeSource.Aimed || !r.Devices.IsNone()
+	return r
+}
 
 // Source is the annotation or flag that a value came from.
 type Source struct {
@@ -54,7 +85,7 @@ func printable(key string) string {
 }
 
 // Sources are the values that make up a request. One with no Key was not given.
-type Sources struct{ Memory, Compute, Milligpu Source }
+type Sources struct{ Memory, Compute, Milligpu, Devices Source }
 
 // Request reads the values. Memory and Compute each override their half of Milligpu.
 func (s Sources) Request() (r Request, err error) {
@@ -63,7 +94,7 @@ func (s Sources) Request() (r Request, err error) {
 		if err != nil {
 			return Request{}, s.Milligpu.Wrap(err)
 		}
-		r = Request{Compute: min(milligpu, WholeGPU), Source: s.Milligpu, ComputeSource: s.Milligpu}
+		r = Request{Compute: min(milligpu, WholeGPU), MemorySource: s.Milligpu, ComputeSource: s.Milligpu}
 		r.Memory.Share = r.Compute * size.Whole / WholeGPU
 		if milligpu > WholeGPU {
 			r.WholeGPUs = int(milligpu / WholeGPU)
@@ -73,7 +104,7 @@ func (s Sources) Request() (r Request, err error) {
 		if r.Memory, err = size.Parse(s.Memory.Value); err != nil {
 			return Request{}, s.Memory.Wrap(err)
 		}
-		r.Source = s.Memory
+		r.MemorySource = s.Memory
 	}
 	if s.Compute.Key != "" {
 		if r.Compute, err = ParseCompute(s.Compute.Value); err != nil {
@@ -81,11 +112,23 @@ func (s Sources) Request() (r Request, err error) {
 		}
 		r.ComputeSource = s.Compute
 	}
-	if r.MemorySource = r.Source; r.Compute != 0 && r.Memory.IsNone() {
-		r.Source = r.ComputeSource
+	if s.Devices.Key != "" {
+		if r.Devices, err = ParseDevices(s.Devices.Value); err != nil {
+			return Request{}, s.Devices.Wrap(err)
+		}
+		if !r.Devices.IsNone() {
+			r.DevicesSource = s.Devices
+		}
 	}
-	r.Source.Aimed = r.Source.Aimed || r.Compute != 0 && r.ComputeSource.Aimed
-	return r, nil
+	return r.named(), nil
+}
+
+// WholeIfUnsized makes a request for GPUs that says nothing of their limits one for all of each.
+func (r Request) WholeIfUnsized() Request {
+	if !r.Devices.IsNone() && r.MemorySource.Key == "" && r.ComputeSource.Key == "" {
+		r.Memory.Share, r.Compute, r.MemorySource, r.ComputeSource = size.Whole, WholeGPU, r.DevicesSource, r.DevicesSource
+	}
+	return r
 }
 
 // Injection is how the library gets into a container's processes.
