@@ -1,4 +1,4 @@
-// Command gpufence runs programs under a GPU memory limit, and sets up and checks a machine.
+// Command gpufence runs programs under GPU limits, shows who uses what, and sets up and checks a machine.
 package main
 
 import (
@@ -27,10 +27,13 @@ func usageError(_ context.Context, cmd *cli.Command, err error, _ bool) error {
 
 func main() {
 	app := &cli.Command{
-		Name:                  "gpufence",
-		Usage:                 "share an NVIDIA GPU, with limits that hold",
-		Version:               version.Version,
-		Commands:              []*cli.Command{runCommand(), installCommand(), uninstallCommand(), cdiCommand(), doctorCommand(), sizesCommand()},
+		Name:    "gpufence",
+		Usage:   "share an NVIDIA GPU, with limits that hold",
+		Version: version.Version,
+		Commands: []*cli.Command{
+			runCommand(), psCommand(), topCommand(), explainCommand(),
+			installCommand(), uninstallCommand(), cdiCommand(), doctorCommand(), sizesCommand(),
+		},
 		EnableShellCompletion: true,
 		ConfigureShellCompletionCommand: func(cmd *cli.Command) {
 			cmd.Hidden, cmd.Usage = false, "print a shell's completion script"

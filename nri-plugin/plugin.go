@@ -2,10 +2,8 @@ package main
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/containerd/nri/pkg/api"
@@ -33,9 +31,8 @@ type plugin struct {
 	settings config.Config
 	fencer   *fence.Fencer
 	warden   *warden.Warden
-	broken   error // why a launched plugin has neither
-
-	connected atomic.Bool // and synchronized
+	monitor  *monitor.Monitor
+	broken   error // why a launched plugin has none of them
 
 	// creating keeps a late answer on a lost connection from overtaking the next Synchronize.
 	creating sync.RWMutex
@@ -61,16 +58,12 @@ func (p *plugin) configure(settings config.Config) (err error) {
 	}
 	p.settings = settings
 	p.warden = warden.New(settings, p.fencer, node, logrus.StandardLogger())
+	if p.monitor, err = monitor.New(settings, node, p.warden.Stats); err != nil {
+		return err
+	}
 	go p.warden.Run(p.lifetime)
 	if settings.MetricsAddress != "" {
-		go monitor.Serve(p.lifetime, settings.MetricsAddress, monitor.Handler(p.ready), logrus.StandardLogger())
-	}
-	return nil
-}
-
-func (p *plugin) ready() error {
-	if !p.connected.Load() {
-		return errors.New("not connected to the runtime; check that it runs and has NRI enabled")
+		go monitor.Serve(p.lifetime, settings.MetricsAddress, p.monitor.Handler(), logrus.StandardLogger())
 	}
 	return nil
 }
@@ -114,7 +107,7 @@ func (p *plugin) Synchronize(_ context.Context, pods []*api.PodSandbox, containe
 	if err := p.warden.Adopt(adapter, p.runtime, living); err != nil {
 		logrus.WithError(err).Error("cannot look for orphans")
 	}
-	p.connected.Store(true)
+	p.monitor.SetConnected(true)
 	logrus.WithField("adopted", len(living)).Info("connected to the runtime")
 	return nil, nil
 }
@@ -122,7 +115,10 @@ func (p *plugin) Synchronize(_ context.Context, pods []*api.PodSandbox, containe
 func (p *plugin) CreateContainer(ctx context.Context, pod *api.PodSandbox, container *api.Container) (*api.ContainerAdjustment, []*api.ContainerUpdate, error) {
 	p.creating.RLock()
 	defer p.creating.RUnlock()
-	start, log := time.Now(), logFor(pod, container)
+	start, log, result := time.Now(), logFor(pod, container), monitor.Untouched
+	if p.broken == nil {
+		defer func() { p.monitor.Created(result, time.Since(start)) }()
+	}
 	workload, err := p.translate(pod, container)
 	var admission *fence.Admission
 	if err == nil {
@@ -130,17 +126,20 @@ func (p *plugin) CreateContainer(ctx context.Context, pod *api.PodSandbox, conta
 	}
 	switch {
 	case err != nil && p.settings.Mode == config.Audit:
+		result = monitor.Spared
 		log.WithError(err).Warn("would have refused")
 		if err := p.warden.Spare(workload); err != nil {
 			log.WithError(err).Error("cannot note that it was created in an audit; create it again before the audit ends")
 		}
 		return nil, nil, nil
 	case err != nil:
+		result = monitor.Refused
 		log.WithError(err).Warn("refused")
 		return nil, nil, fmt.Errorf("gpufence: %w", err)
 	case admission == nil:
 		return nil, nil, nil
 	}
+	result = monitor.Fenced
 	p.warden.Track(warden.Container{Container: workload, Fenced: true})
 	for _, limit := range admission.Limits {
 		log.WithFields(logrus.Fields{"gpu": limit.GPU.String(), "limit": size.Format(limit.Memory)}).Info("fenced")

@@ -29,6 +29,7 @@ func serveStandalone(ctx context.Context, settings config.Config) error {
 	reported := ""
 	for {
 		err := serve(ctx, p, stub.WithPluginName("gpufence"), stub.WithPluginIdx(settings.NRIIndex), stub.WithSocketPath(settings.NRISocket))
+		p.monitor.SetConnected(false)
 		if ctx.Err() != nil {
 			return nil
 		}
@@ -63,7 +64,6 @@ func serve(ctx context.Context, p *plugin, options ...stub.Option) error {
 	if err != nil {
 		return err
 	}
-	defer p.connected.Store(false)
 	if err := connection.Start(ctx); err != nil {
 		return err
 	}

@@ -1,4 +1,3 @@
-// Package monitor serves the daemon's metrics and health over HTTP.
 package monitor
 
 import (
@@ -8,17 +7,22 @@ import (
 	"net/http"
 	"time"
 
+	"github.com/prometheus/client_golang/prometheus/promhttp"
 	"github.com/sirupsen/logrus"
 )
 
-const retryEvery = time.Second
+const (
+	retryEvery  = time.Second
+	mostScrapes = 4 // at once
+)
 
-// Handler answers /healthz while the daemon lives, and /readyz while ready returns nil.
-func Handler(ready func() error) http.Handler {
+// Handler answers /healthz while the daemon lives, /readyz while it is connected to the runtime, and /metrics.
+func (m *Monitor) Handler() http.Handler {
 	mux := http.NewServeMux()
+	mux.Handle("GET /metrics", promhttp.HandlerFor(m.registry, promhttp.HandlerOpts{MaxRequestsInFlight: mostScrapes}))
 	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) { fmt.Fprintln(w, "ok") })
 	mux.HandleFunc("GET /readyz", func(w http.ResponseWriter, _ *http.Request) {
-		if err := ready(); err != nil {
+		if err := m.ready(); err != nil {
 			http.Error(w, err.Error(), http.StatusServiceUnavailable)
 			return
 		}

@@ -20,6 +20,7 @@ const (
 	NoSlot      Kind = "no-slot"
 	Uncharged   Kind = "uncharged"
 	NoLoader    Kind = "no-loader"
+	Shrunk      Kind = "shrunk"
 	LostCap     Kind = "lost-cap"
 	InexactCap  Kind = "inexact-cap"
 	BadLedger   Kind = "bad-ledger"

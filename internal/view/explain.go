@@ -1,0 +1,232 @@
+package view
+
+import (
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/gpufence/gpufence/internal/gpu"
+	"github.com/gpufence/gpufence/internal/region"
+	"github.com/gpufence/gpufence/internal/request"
+	"github.com/gpufence/gpufence/internal/size"
+	"github.com/gpufence/gpufence/internal/status"
+)
+
+const mostKills = 5
+
+// page is an explanation in the writing.
+type page struct {
+	status.Explanation
+	now   time.Time
+	lines []string
+}
+
+// Explain is what gpufence explain prints.
+func Explain(e status.Explanation, now time.Time) string {
+	p := &page{Explanation: e, now: now}
+	p.lines = []string{fmt.Sprintf("%s (%s, by %s) %s.", status.Text(e.Name), status.Text(status.ShortID(e.ID)), status.Text(e.Adapter), p.state())}
+	p.origin("Memory", e.Origins.Memory)
+	p.origin("Compute", e.Origins.Compute)
+	p.origin("Devices", e.Origins.Devices)
+	p.origin("Ceiling", e.Origins.Grant)
+	p.findings(gpu.UUID{})
+	if len(e.GPUs) == 0 {
+		p.kills(e.Kills)
+	}
+	for _, use := range e.GPUs {
+		p.use(use)
+	}
+	p.earlier()
+	return strings.Join(p.lines, "\n") + "\n"
+}
+
+func (p *page) field(label, format string, args ...any) {
+	p.lines = append(p.lines, fmt.Sprintf("  %-9s %s", label, fmt.Sprintf(format, args...)))
+}
+
+func (p *page) indent(lines []string) {
+	for _, line := range lines {
+		p.lines = append(p.lines, "  "+line)
+	}
+}
+
+func (p *page) state() string {
+	switch p.State {
+	case status.StateAudit:
+		return "is audited: its use is counted, and nothing is refused"
+	case status.StateUnfenced:
+		return "runs with no fence"
+	case status.StateEnded:
+		return "has ended, and the next hook to run will collect its region"
+	case status.StateExited:
+		if p.Exited.IsZero() {
+			return "has exited, and left no ledger"
+		}
+		return "exited " + p.ago(p.Exited)
+	}
+	return "is fenced"
+}
+
+func (p *page) ago(then time.Time) string {
+	return max(0, p.now.Sub(then)).Round(time.Second).String() + " ago"
+}
+
+func (p *page) origin(label string, source request.Source) {
+	if source.Key != "" {
+		p.field(label, "from %s=%q", status.Text(source.Key), source.Value)
+	}
+}
+
+func (p *page) findings(uuid gpu.UUID) {
+	for _, f := range p.Findings {
+		if f.GPU == uuid {
+			p.field("Finding", "%s: %s", status.Text(string(f.Kind)), status.Text(f.Text))
+		}
+	}
+}
+
+func (p *page) use(use status.Use) {
+	var card status.Card
+	title := use.GPU.String()
+	if at := slices.IndexFunc(p.Cards, func(c status.Card) bool { return c.UUID == use.GPU }); at >= 0 {
+		card = p.Cards[at]
+		title = fmt.Sprintf("GPU %d (%s, %s)", card.Index, status.Text(card.Name), use.GPU)
+	}
+	p.lines = append(p.lines, "", title)
+	p.field("Limit", "%s", or("none", use.Limit, size.Format))
+	ledger := use.Ledger
+	if ledger != nil && p.State != status.StateExited {
+		p.field("Used", "%s: context %s, buffer %s, managed %s", exact(ledger.Used), exact(ledger.Context), exact(ledger.Buffer), exact(ledger.Managed))
+	}
+	if use.NVML != nil {
+		p.field("NVML", "%s", exact(*use.NVML))
+	}
+	if ledger != nil {
+		p.field("Peak", "%s", exact(ledger.Peak))
+		if ledger.Reclaimed > 0 {
+			p.field("Reclaimed", "%s, from processes that ended holding it", exact(ledger.Reclaimed))
+		}
+	}
+	p.share(use)
+	if ledger != nil {
+		p.refusals(use, card)
+	}
+	p.kills(slices.DeleteFunc(slices.Clone(p.Kills), func(k status.Kill) bool { return k.GPU != use.GPU }))
+	p.findings(use.GPU)
+	p.holders(use.GPU)
+}
+
+func exact(bytes uint64) string {
+	if bytes == 0 {
+		return "0"
+	}
+	return size.Format(min(bytes, size.Unlimited-1)) // a ledger can hold anything
+}
+
+func (p *page) share(use status.Use) {
+	if use.Share == nil {
+		return
+	}
+	text := share(*use.Share)
+	if l := use.Ledger; l != nil {
+		if l.Utilization != nil {
+			text += ", using " + percent(*l.Utilization)
+		}
+		text += fmt.Sprintf("; has had %.1fs of GPU time, and waited %.1fs", *l.GPUSeconds, *l.ThrottledSeconds)
+	}
+	p.field("Share", "%s", text)
+}
+
+func (p *page) refusals(use status.Use, card status.Card) {
+	l := *use.Ledger
+	if l.Failures() == 0 {
+		p.field("Refused", "nothing")
+		return
+	}
+	counts := plural(l.Failures(), "allocation")
+	if l.Refusals > 0 && l.CardFull > 0 {
+		counts += fmt.Sprintf(": %d by the fence, %d by a full card", l.Refusals, l.CardFull)
+	}
+	if p.State == status.StateAudit && l.Refusals > 0 {
+		counts += " (the fence's were let through)"
+	}
+	p.field("Refused", "%s", counts)
+	switch asked := exact(l.LastRefused); l.LastCause {
+	case region.CauseLimit:
+		p.field("Last", "%s was refused by the limit: with what was held then, it did not fit", asked)
+		p.adviseOnLimit(use, card)
+	case region.CauseCardFull:
+		p.field("Last", "%s was refused by a full card: it was within the limit, and the driver had no room", asked)
+		if m := card.Memory; m != nil {
+			p.field("", "The card now has %s free. Limits reserve %s of its %s, and %s is used outside them.",
+				exact(m.Free), exact(card.Reserved), exact(card.Usable), exact(m.Outside+m.Unattributed))
+		}
+	case region.CausePolicy:
+		p.field("Last", "%s was refused by policy: it was managed memory, and managedMemory is deny", asked)
+	}
+}
+
+func (p *page) adviseOnLimit(use status.Use, card status.Card) {
+	switch l := use.Ledger; {
+	case use.Limit == nil || l.Used <= *use.Limit && l.LastRefused <= *use.Limit-l.Used && p.State != status.StateExited:
+		p.field("", "It would fit now.")
+	case p.State == status.StateFenced && card.Unreserved > 0:
+		p.field("", "To allow more: gpufence set %s --memory SIZE. The card has %s unreserved.", status.Text(status.ShortID(p.ID)), exact(card.Unreserved))
+	}
+}
+
+func (p *page) kills(kills []status.Kill) {
+	for _, k := range kills[:min(len(kills), mostKills)] {
+		p.field("Killed", "process %d, by the sweep, %s: it held %s, and the container %s against a limit of %s",
+			k.PID, p.ago(k.Time), exact(k.Held), exact(k.Total), exact(k.Limit))
+	}
+	if more := len(kills) - mostKills; more > 0 {
+		p.field("", "and %d more before", more)
+	}
+}
+
+func (p *page) holders(uuid gpu.UUID) {
+	holders := slices.DeleteFunc(slices.Clone(p.Holders), func(h status.Holder) bool { return h.GPU != uuid })
+	if len(holders) == 0 {
+		return
+	}
+	charged := func(title string, figure func(status.Charged) uint64) column[status.Holder] {
+		return column[status.Holder]{title: title, cell: func(h status.Holder) string {
+			return or(unknown, h.Charged, func(c status.Charged) string { return short(figure(c)) })
+		}}
+	}
+	p.lines = append(p.lines, "")
+	p.indent(table([]column[status.Holder]{
+		{title: "COMMAND", left: true, cell: func(h status.Holder) string { return status.Text(h.Command) }},
+		{title: "PID", cell: func(h status.Holder) string { return or(unknown, h.PID, strconv.Itoa) }},
+		{title: "INSIDE", cell: func(h status.Holder) string { return strconv.Itoa(h.InnerPID) }},
+		charged("USED", func(c status.Charged) uint64 { return c.Used }),
+		charged("CONTEXT", func(c status.Charged) uint64 { return c.Context }),
+		charged("BUFFER", func(c status.Charged) uint64 { return c.Buffer }),
+		charged("MANAGED", func(c status.Charged) uint64 { return c.Managed }),
+		{title: "NVML", cell: func(h status.Holder) string { return or(unknown, h.NVML, short) }},
+	}, holders))
+}
+
+// earlier is for a container that restarts, whose trouble is in the run before.
+func (p *page) earlier() {
+	if len(p.Earlier) > 0 {
+		p.lines = append(p.lines, "", "Earlier, under the same name")
+	}
+	for _, life := range p.Earlier {
+		parts := []string{status.Text(status.ShortID(life.ID)) + ", " + p.ago(life.LastSeen())}
+		for _, use := range life.GPUs {
+			text := fmt.Sprintf("peak %s of %s", exact(use.Ledger.Peak), or("any", use.Limit, size.Format))
+			if l := use.Ledger; l.Failures() > 0 {
+				text += fmt.Sprintf(", %s, the last of %s (%s)", plural(l.Failures(), "refusal"), exact(l.LastRefused), status.Text(string(l.LastCause)))
+			}
+			parts = append(parts, text)
+		}
+		if len(life.Kills) > 0 {
+			parts = append(parts, plural(uint64(len(life.Kills)), "kill")+" by the sweep")
+		}
+		p.indent([]string{strings.Join(parts, "; ")})
+	}
+}

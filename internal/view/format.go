@@ -1,0 +1,122 @@
+// Package view prints snapshots for people and for scripts. Whatever a user wrote stays text.
+package view
+
+import (
+	"encoding/json"
+	"fmt"
+	"io"
+	"slices"
+	"strconv"
+	"strings"
+	"unicode/utf16"
+
+	"github.com/gpufence/gpufence/internal/size"
+	"github.com/gpufence/gpufence/internal/status"
+)
+
+const unknown = "-"
+
+// JSON also escapes the control characters that JSON allows and terminals obey.
+func JSON(w io.Writer, value any) error {
+	content, err := json.MarshalIndent(value, "", "  ")
+	if err != nil {
+		return err
+	}
+	var text strings.Builder
+	for _, r := range string(content) {
+		if r == '\n' || strconv.IsPrint(r) {
+			text.WriteRune(r)
+			continue
+		}
+		for _, unit := range utf16.AppendRune(nil, r) {
+			fmt.Fprintf(&text, `\u%04x`, unit)
+		}
+	}
+	_, err = fmt.Fprintln(w, text.String())
+	return err
+}
+
+// short is for tables, where a size must be taken in at a glance.
+func short(bytes uint64) string {
+	switch {
+	case bytes == 0:
+		return "0"
+	case bytes >= 1024*size.TiB: // a ledger can hold anything
+		return ">1Pi"
+	case bytes >= 10*size.GiB && bytes%size.GiB != 0:
+		return fmt.Sprintf("%.1fGi", float64(bytes)/size.GiB)
+	}
+	return size.Format(bytes)
+}
+
+func count(n uint64) string {
+	if n >= 1e7 {
+		return fmt.Sprintf("%.0e", float64(n))
+	}
+	return strconv.FormatUint(n, 10)
+}
+
+func share(ratio float64) string   { return fmt.Sprintf("%.4g%%", 100*ratio) }
+func percent(ratio float64) string { return fmt.Sprintf("%.0f%%", 100*ratio) }
+
+func or[T any](missing string, value *T, format func(T) string) string {
+	if value == nil {
+		return missing
+	}
+	return format(*value)
+}
+
+func plural(n uint64, noun string) string {
+	if n == 1 {
+		return "1 " + noun
+	}
+	return fmt.Sprintf("%d %ss", n, noun)
+}
+
+// row is a container on one GPU. One that has no GPU has a row all the same.
+type row struct {
+	status.Container
+	status.Use
+}
+
+func rowsOf(containers []status.Container) (rows []row) {
+	for _, c := range containers {
+		for _, use := range c.GPUs {
+			rows = append(rows, row{c, use})
+		}
+		if len(c.GPUs) == 0 {
+			rows = append(rows, row{Container: c})
+		}
+	}
+	return rows
+}
+
+// status is "fenced" only if nothing is amiss.
+func (r row) status() string {
+	var words []string
+	if r.State != status.StateFenced {
+		words = append(words, string(r.State))
+	}
+	for _, f := range r.Findings {
+		if (f.GPU == r.GPU || f.GPU == status.Use{}.GPU) && !slices.Contains(words, string(f.Kind)) {
+			words = append(words, status.Text(string(f.Kind)))
+		}
+	}
+	if len(words) == 0 {
+		return string(r.State)
+	}
+	return strings.Join(words, ",")
+}
+
+func (r row) ledger(format func(status.Ledger) string) string { return or(unknown, r.Ledger, format) }
+
+func (r row) limit() string {
+	if r.GPU == (status.Use{}).GPU {
+		return unknown
+	}
+	return or("none", r.Limit, short)
+}
+
+func (r row) utilization() string {
+	return r.ledger(func(l status.Ledger) string { return or(unknown, l.Utilization, percent) })
+}

@@ -1,0 +1,193 @@
+package view
+
+import (
+	"cmp"
+	"fmt"
+	"math"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/gpufence/gpufence/internal/status"
+)
+
+// Colours, as ECMA-48 numbers them.
+const (
+	reverse = 7
+	red     = 31
+	green   = 32
+	yellow  = 33
+)
+
+const narrow = 60 // columns
+
+// Screen is the terminal that gpufence top draws on, and what its user has chosen.
+type Screen struct {
+	Width, Height int
+	Colour        bool
+	Unicode       bool
+	Order         Order
+	Scroll        int // rows above the first that is shown
+}
+
+// Order is how containers are sorted.
+type Order int
+
+// The orders.
+const (
+	ByMemory Order = iota
+	ByUtilization
+	ByName
+)
+
+func (o Order) String() string { return [...]string{"memory", "utilisation", "name"}[o] }
+
+// Next returns the order that follows.
+func (o Order) Next() Order { return (o + 1) % (ByName + 1) }
+
+func (o Order) weight(r row) float64 {
+	switch {
+	case o == ByMemory:
+		return float64(r.Held())
+	case o == ByUtilization && r.Ledger != nil && r.Ledger.Utilization != nil:
+		return *r.Ledger.Utilization
+	}
+	return -1
+}
+
+// Frame returns at most Height lines, and brings Scroll within the list.
+func (s *Screen) Frame(now status.Snapshot) []string {
+	rows := rowsOf(now.Containers)
+	slices.SortStableFunc(rows, func(a, b row) int { return cmp.Compare(s.Order.weight(b), s.Order.weight(a)) })
+	var head []string
+	if len(now.Cards) > 0 {
+		head = s.titled(fitted(s.cardColumns(), now.Cards, s.Width))
+	}
+	for _, line := range problems(now) {
+		head = append(head, s.paint(red, abridge(line, s.Width)))
+	}
+	// On a low screen the containers come first.
+	if head = append(head, ""); len(head)+min(len(rows), 3)+2 > s.Height {
+		head = nil
+	}
+	body := []string{abridge(nobody, s.Width)}
+	room := max(0, s.Height-len(head)-2)
+	s.Scroll = max(0, min(s.Scroll, len(rows)-room))
+	last := min(len(rows), s.Scroll+room)
+	if len(rows) > 0 {
+		body = s.titled(fitted(s.columns(len(now.Cards)), rows, s.Width)) // all rows, so that scrolling moves no column
+		body = slices.Concat(body[:1], body[1+s.Scroll:1+last])
+	}
+	lines := slices.Concat(head, body)
+	lines = append(lines, make([]string, max(0, s.Height-1-len(lines)))...)
+	return append(lines, s.footer(now.Time, last, len(rows)))[:s.Height]
+}
+
+func (s *Screen) footer(at time.Time, last, rows int) string {
+	parts := []string{"q quits", "s sorts (by " + s.Order.String() + ")", at.Format(time.TimeOnly)}
+	if last-s.Scroll < rows {
+		parts = slices.Insert(parts, 1, fmt.Sprintf("%d-%d of %d (j, k)", s.Scroll+1, last, rows))
+	}
+	for len(parts) > 1 && len(strings.Join(parts, " | ")) > s.Width {
+		parts = parts[:len(parts)-1]
+	}
+	return abridge(strings.Join(parts, " | "), s.Width)
+}
+
+func (s *Screen) titled(lines []string) []string {
+	lines[0] = s.paint(reverse, fmt.Sprintf("%-*s", s.Width, lines[0]))
+	return lines
+}
+
+func (s *Screen) columns(cards int) []column[row] {
+	name, state := nameColumn, statusColumn
+	if s.Width < narrow {
+		name.least = 12
+	}
+	state.least = len("over-limit")
+	state.paint = func(r row, cell string) string {
+		switch r.status() {
+		case string(status.StateFenced):
+			return cell
+		case string(status.StateAudit), string(status.StateEnded), string(status.Shrunk):
+			return s.paint(yellow, cell)
+		}
+		return s.paint(red, cell)
+	}
+	// What slips past the library is in NVML's figure alone.
+	used := column[row]{title: usedColumn.title, cell: func(r row) string {
+		if r.Ledger == nil && r.NVML == nil {
+			return unknown
+		}
+		return short(r.Held())
+	}}
+	memory := barColumn(s, "MEMORY", 2, func(r row) (float64, bool) {
+		if r.Limit == nil || r.Ledger == nil && r.NVML == nil {
+			return 0, false
+		}
+		return float64(r.Held()) / float64(max(1, *r.Limit)), true
+	})
+	compute := barColumn(s, "COMPUTE", 7, func(r row) (float64, bool) {
+		if r.Share == nil || r.Ledger == nil || r.Ledger.Utilization == nil {
+			return 0, false
+		}
+		return *r.Ledger.Utilization / *r.Share, true
+	})
+	compute.paint = func(_ row, cell string) string { return s.paint(green, cell) } // using a whole share is no harm
+	columns := []column[row]{
+		name, gpuColumn, memory, used, limitColumn, contextColumn, bufferColumn, managedColumn, peakColumn,
+		compute, utilColumn, shareColumn, refusalsColumn, state,
+	}
+	if cards == 1 {
+		return slices.Delete(columns, 1, 2)
+	}
+	return columns
+}
+
+func (s *Screen) cardColumns() []column[status.Card] {
+	return cardColumns(barColumn(s, "MEMORY", 2, func(c status.Card) (float64, bool) {
+		if c.Memory == nil {
+			return 0, false
+		}
+		return float64(c.Memory.Used) / float64(max(1, c.Usable)), true
+	}))
+}
+
+// barColumn draws how full something is, where that is known.
+func barColumn[T any](s *Screen, title string, spare int, fill func(T) (float64, bool)) column[T] {
+	width, full, empty := min(max(s.Width/10, 8), 24), "#", "."
+	if s.Unicode {
+		full, empty = "█", "░"
+	}
+	return column[T]{
+		title: title, left: true, spare: spare,
+		cell: func(r T) string {
+			ratio, known := fill(r)
+			if !known {
+				return ""
+			}
+			// Only nothing looks empty, and only a nearly full one full.
+			cells := int(math.Round(min(ratio, 1) * float64(width)))
+			if ratio > 0 && ratio < 0.98 {
+				cells = min(max(cells, 1), width-1)
+			}
+			return strings.Repeat(full, cells) + strings.Repeat(empty, width-cells)
+		},
+		paint: func(r T, cell string) string {
+			switch ratio, _ := fill(r); {
+			case ratio >= 0.95:
+				return s.paint(red, cell)
+			case ratio >= 0.8:
+				return s.paint(yellow, cell)
+			}
+			return s.paint(green, cell)
+		},
+	}
+}
+
+func (s *Screen) paint(colour int, text string) string {
+	if !s.Colour || text == "" {
+		return text
+	}
+	return fmt.Sprintf("\x1b[%dm%s\x1b[m", colour, text)
+}
