@@ -56,7 +56,7 @@ func (p *plugin) configure(settings config.Config) (err error) {
 	if p.fencer, err = fence.New(settings, node.Devices); err != nil {
 		return err
 	}
-	p.settings = settings
+	p.settings, p.fencer.Use = settings, node.Use
 	p.warden = warden.New(settings, p.fencer, node, logrus.StandardLogger())
 	if p.monitor, err = monitor.New(settings, node, p.warden.Stats); err != nil {
 		return err

@@ -64,7 +64,7 @@ func (r *Reader) lives(now Snapshot) (lives []Life, err error) {
 	}
 	for _, kill := range r.notes.kills() {
 		owner := kill.Owner
-		at := slices.IndexFunc(lives, func(l Life) bool { return l.ID == owner.ID && l.owner.Init == owner.Init })
+		at := slices.IndexFunc(lives, func(l Life) bool { return l.ID == owner.ID && l.owner.Init == owner.Init || isHooked(l.owner, owner) })
 		if at < 0 { // it had no fence, and so left no record
 			at, lives = len(lives), append(lives, newLife(newContainer(owner, StateExited)))
 		}

@@ -37,6 +37,11 @@ type Note struct {
 	stale bool // its daemon has stopped sweeping
 }
 
+// lasting returns the findings that still hold. Without a sweep, only one kind is sure to.
+func (n Note) lasting() []Finding {
+	return slices.DeleteFunc(slices.Clone(n.Findings), func(f Finding) bool { return n.stale && f.Kind != Unfenced })
+}
+
 type sweepNotes struct {
 	Until      time.Time `json:"until"`
 	Containers []Note    `json:"containers"`

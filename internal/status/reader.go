@@ -5,8 +5,8 @@ import (
 	"context"
 	"errors"
 	"io/fs"
-	"maps"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
@@ -79,7 +79,7 @@ func (r *Reader) Read(ctx context.Context) (Snapshot, error) {
 	for _, fence := range regions {
 		p.addRegion(fence)
 	}
-	for note := range maps.Values(p.pending) {
+	for _, note := range p.pending {
 		if note.Unfenced {
 			p.addUnfenced(note)
 		}
@@ -144,8 +144,8 @@ func (p *pass) addRegion(fence region.Region) {
 			c.note(Found(Shrunk, limit.GPU, "it holds %s from before its limit was forced down to %s, and is refused more until it fits", size.Format(held), size.Format(limit.Memory)))
 		}
 	}
-	if !note.stale && note.Owner.Init == owner.Init {
-		c.note(note.Findings...)
+	if note.Owner.Init == owner.Init {
+		c.note(note.lasting()...)
 	}
 	p.Containers = append(p.Containers, c)
 }
@@ -170,6 +170,10 @@ func (p *pass) addLedger(c *Container, usage region.Usage) {
 }
 
 func (p *pass) addUnfenced(note Note) {
+	if at := slices.IndexFunc(p.Containers, func(c Container) bool { return isHooked(c.owner, note.Owner) }); at >= 0 {
+		p.Containers[at].note(note.lasting()...)
+		return
+	}
 	c := newContainer(note.Owner, StateUnfenced)
 	if c.pids = p.pidsOf(note.Owner, nil); note.stale && len(c.pids) == 0 {
 		return
@@ -178,12 +182,13 @@ func (p *pass) addUnfenced(note Note) {
 		c.GPUs = append(c.GPUs, newUse(limit))
 	}
 	p.addNVML(&c, note.Asked, nil)
-	for _, f := range note.Findings {
-		if !note.stale || f.Kind == Unfenced {
-			c.note(f)
-		}
-	}
+	c.note(note.lasting()...)
 	p.Containers = append(p.Containers, c)
+}
+
+// isHooked reports whether a region is the one that a CDI device gave a container which the daemon missed.
+func isHooked(owner, missed region.Owner) bool {
+	return owner.Cgroup == missed.Cgroup && strings.HasPrefix(owner.ID, missed.ID+"-")
 }
 
 // pidsOf returns nil if the processes cannot be found.
