@@ -20,8 +20,8 @@ enum {
     X(cuDevicePrimaryCtxGetState)                                                                  \
     X(cuEventCreate)                                                                               \
     X(cuEventElapsedTime)                                                                          \
-    X(cuEventQuery) X(cuEventRecord) X(cuStreamGetCtx) X(cuStreamIsCapturing)                      \
-        X(cuThreadExchangeStreamCaptureMode)
+    X(cuEventQuery)                                                                                \
+    X(cuEventRecord) X(cuStreamGetCtx) X(cuStreamIsCapturing) X(cuThreadExchangeStreamCaptureMode)
 
 #define DRIVER_INDEX(symbol) DRIVER_##symbol,
 enum driver_function {

@@ -97,7 +97,9 @@ struct terms lane_terms(const struct lane *lane) {
 static bool is_ours(const struct ledger *ledger, uint32_t pid) {
     uint64_t used = ledger->slots_used;
     for (uint64_t i = 0; i < used && i < REGION_SLOTS; i++) {
-        if (ledger->slots[i].pid == pid)
+        const word *earlier = ledger->slots[i].earlier_pids;
+        if (ledger->slots[i].pid == pid || earlier[0] == pid || earlier[1] == pid ||
+            earlier[2] == pid)
             return true;
     }
     return false;
@@ -109,7 +111,7 @@ void lane_poll(struct lane *lane, uint64_t now, bool waiting) {
     struct reading readings[RM_READINGS];
     unsigned count = query_readings(books_device(lane->gpu), readings);
     for (unsigned i = 0; i < count; i++)
-        readings[i].ours = is_ours(lane->ledger, readings[i].pid);
+        readings[i].ours = readings[i].pid && is_ours(lane->ledger, readings[i].pid);
     if (count == 0)
         report_share("cannot read the GPU's utilisation, so the compute share is held less exactly "
                      "and no time is lent");

@@ -13,7 +13,8 @@ struct lane {
     _Atomic uint64_t owed;     // for launches that the ledger has yet to hear of
     _Atomic uint64_t launched; // the price of all that it has
     uint64_t finished;         // the part of that which is known to be done; under the lock
-    atomic_bool timing;        // the stopwatches' lock, for which nobody waits
+    _Atomic uint64_t timed_at;
+    atomic_bool timing; // the stopwatches' lock, for which nobody waits
     struct stopwatch *stopwatches;
     struct prices prices;
 };

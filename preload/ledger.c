@@ -141,7 +141,10 @@ int ledger_claim(struct ledger *ledger, unsigned gpu_count, const char *path) {
         write_off(gpu, (unsigned)slot, atomic_load(&gpu->accounts[slot].granted));
         gpu->accounts[slot].context = gpu->accounts[slot].managed = 0;
     }
-    atomic_store(&ledger->slots[slot].pid, (uint64_t)getpid());
+    struct slot *mine = &ledger->slots[slot];
+    for (int i = 2; i >= 0; i--)
+        mine->earlier_pids[i] = atomic_load(i ? &mine->earlier_pids[i - 1] : &mine->pid);
+    atomic_store(&mine->pid, (uint64_t)getpid());
     atomic_fetch_add(&ledger->claims, 1);
     return slot;
 }

@@ -13,6 +13,7 @@
 #define LOOK_BACK (3 * SECOND)
 #define MEMORY (2 * SECOND)      // of the correction
 #define PRIOR (20 * MILLISECOND) // keeps the correction near 1 while there is little to go by
+#define LONG_LAUNCH (10 * MILLISECOND)
 #define WARINESS (1500 * MILLISECOND)
 
 enum {
@@ -60,9 +61,7 @@ static uint64_t surcharge(const struct pace *pace, struct terms terms) {
     return SWITCH_LOSS * min(terms.share, WHOLE_GPU - terms.share) / terms.share;
 }
 
-void pace_charge(struct pace *pace, struct terms terms, uint64_t timed, uint64_t now) {
-    uint64_t scale = pace->scale;
-    uint64_t cost = scale ? timed * scale / UNIT_SCALE : timed;
+static void pay(struct pace *pace, struct terms terms, uint64_t cost, uint64_t now) {
     pace->gpu_time += cost;
     if (pace_is_free(pace, terms)) {
         pace->paid_until = now;
@@ -74,6 +73,13 @@ void pace_charge(struct pace *pace, struct terms terms, uint64_t timed, uint64_t
     while (!atomic_compare_exchange_weak(&pace->paid_until, &seen,
                                          (seen > earliest ? seen : earliest) + earned_in)) {
     }
+}
+
+void pace_charge(struct pace *pace, struct terms terms, uint64_t timed, uint64_t now) {
+    uint64_t scale = pace->scale ? pace->scale : UNIT_SCALE;
+    // A long launch is timed well, but finishes late, which makes the scale look high meanwhile.
+    uint64_t scaled = scale > UNIT_SCALE ? min(timed, LONG_LAUNCH) : timed;
+    pay(pace, terms, scaled * scale / UNIT_SCALE + timed - scaled, now);
 }
 
 void pace_note_finished(struct pace *pace, uint64_t timed) {
@@ -91,7 +97,9 @@ uint64_t pace_stretch(const struct pace *pace, struct terms terms) {
 
 bool pace_claim_poll(struct pace *pace, uint64_t now, bool waiting) {
     uint64_t last = pace->polled_at;
-    return (last == 0 || less(now, last) >= (waiting || pace->loan ? POLL_OFTEN : POLL_SELDOM)) &&
+    return (last == 0 ||
+            less(now, last) >=
+                (waiting || pace->loan || (int64_t)pace->unpaid > 0 ? POLL_OFTEN : POLL_SELDOM)) &&
            atomic_compare_exchange_strong(&pace->polled_at, &last, now);
 }
 
@@ -115,29 +123,65 @@ static bool note_company(struct pace *pace, const struct reading *readings, unsi
     return foreign;
 }
 
+// The readings since the last look, added up.
+struct period {
+    uint64_t length, busy, likely_ours;
+    bool foreign;
+};
+
+// A reading names whoever was on the card last, so the busier the card, the more a name says. Over
+// many readings `likely_ours` passes our true time by an eighth of their length at most.
+static struct period add_up(const struct reading *readings, unsigned count, uint64_t since) {
+    struct period period = {0};
+    for (const struct reading *r = readings + 1; r < readings + count; r++) {
+        if (r->time <= since)
+            continue;
+        uint64_t length = min(r->time - r[-1].time, SECOND);
+        uint64_t busy = length * r->busy / FULLY_BUSY;
+        period.length += length;
+        period.busy += busy;
+        period.likely_ours += r->ours ? less(2 * busy, length) : 0;
+        period.foreign |= !r->ours && r->busy >= NOTICEABLY_BUSY;
+    }
+    return period;
+}
+
 // Alone, the card's busy time is ours, and corrects what timing single launches misses: overlap
 // between streams, and the microseconds around a tiny kernel. In company it is only an upper bound.
-static void correct(struct pace *pace, const struct reading *readings, unsigned count,
-                    bool foreign) {
-    uint64_t newest = readings[count - 1].time;
-    uint64_t last = atomic_exchange(&pace->last_sample, newest);
-    uint64_t timed = pace->timed;
-    timed -= atomic_exchange(&pace->timed_at_poll, timed);
-    if (last < readings[0].time) // some are lost, or this is the first look
-        return;
-    uint64_t busy = 0;
-    for (unsigned i = 1; i < count; i++) {
-        if (readings[i].time > last)
-            busy += min(readings[i].time - readings[i - 1].time, SECOND) * readings[i].busy /
-                    FULLY_BUSY;
-    }
-    uint64_t kept = UNIT_SCALE * MEMORY / (MEMORY + less(newest, last));
+static void correct(struct pace *pace, struct period period, uint64_t timed) {
+    uint64_t kept = UNIT_SCALE * MEMORY / (MEMORY + period.length);
+    uint64_t busy = period.busy + pace->recent_busy * kept / UNIT_SCALE;
     timed += pace->recent_timed * kept / UNIT_SCALE;
-    busy += pace->recent_busy * kept / UNIT_SCALE;
     pace->recent_timed = timed;
-    pace->recent_busy = busy = min(busy, foreign ? timed : timed * MOST_CORRECTION);
+    pace->recent_busy = busy = min(busy, period.foreign ? timed : timed * MOST_CORRECTION);
     uint64_t scale = UNIT_SCALE * (busy + PRIOR) / (timed + PRIOR);
     pace->scale = scale > UNIT_SCALE / MOST_CORRECTION ? scale : UNIT_SCALE / MOST_CORRECTION;
+}
+
+// Charges for work that prices miss altogether: that of a process which ends before its timings
+// come in, or rare long runs of a cheap kernel. In company the readings are a draw by lot, so they
+// must be well over the charges for a good while.
+static void collect(struct pace *pace, struct terms terms, struct period period, uint64_t charged,
+                    uint64_t now) {
+    int64_t doubt = (int64_t)(period.foreign ? SECOND : POLL_OFTEN);
+    int64_t paid_ahead =
+        (int64_t)((less(pace->paid_until, now) + SAVING) * rate(pace, terms) / WHOLE_GPU);
+    uint64_t ours =
+        period.foreign ? period.likely_ours - period.length / 8 : period.busy; // may wrap
+    int64_t unpaid = (int64_t)(pace->unpaid + ours - charged);
+    if (pace_is_free(pace, terms) || unpaid < -paid_ahead)
+        unpaid = -paid_ahead;
+    if (unpaid > doubt) {
+        pace->gpu_time_at_poll += (uint64_t)(unpaid - doubt);
+        pay(pace, terms, (uint64_t)(unpaid - doubt), now);
+        unpaid = doubt;
+    }
+    pace->unpaid = (uint64_t)unpaid;
+}
+
+static uint64_t growth(const word *counter, word *mark) {
+    uint64_t value = *counter;
+    return value - atomic_exchange(mark, value);
 }
 
 // Beside a neighbour each borrower takes half of what is idle, and gives all back on contention.
@@ -159,9 +203,17 @@ void pace_end_poll(struct pace *pace, struct terms terms, const struct reading *
     }
     pace->blind &= ~(uint64_t)BLIND_UNSAMPLED;
     bool foreign = note_company(pace, readings, count, now);
-    if (readings[count - 1].time == pace->last_sample)
+    uint64_t last = atomic_exchange(&pace->last_sample, readings[count - 1].time);
+    if (last == readings[count - 1].time)
         return;
-    correct(pace, readings, count, foreign);
+    uint64_t timed = growth(&pace->timed, &pace->timed_at_poll);
+    uint64_t charged = growth(&pace->gpu_time, &pace->gpu_time_at_poll);
+    struct period period = add_up(readings, count, last);
+    period.foreign |= foreign;
+    if (last >= readings[0].time) // or else some are lost, or this is the first look
+        correct(pace, period, timed);
+    if (last != 0)
+        collect(pace, terms, period, charged, now);
     uint64_t busy = readings[count - 1].busy * WHOLE_GPU / FULLY_BUSY;
     pace->loan = terms.lend ? next_loan(pace->loan, busy, foreign) : 0;
 }

@@ -105,18 +105,26 @@ struct lesson price_learn(struct price *price, uint64_t timing, uint64_t stretch
     timing = max(timing, LEAST);
     if (timings < FIRST_TIMINGS) {
         mean = low = timings ? min(low, timing) : timing;
-        lesson.arrears = timings ? 0 : (timing - LEAST) * min(GET(unpriced), 2 * MOST_UNPRICED);
+        lesson.arrears = timings ? 0 : (timing - LEAST) * GET(unpriced);
         SET(steady, 0);
         SET(guessed, false);
         SET(calm, 0);
+        SET(was_far, false);
     } else {
         bool close = timing <= low + max(low / 4, TIME_SLICE / 2);
         lesson.interrupted = !close && GET(steady) >= STEADY;
         SET(steady, close ? GET(steady) + 1 : 0);
         if (timing > 2 * mean) // a mishap or a change; the next launches will tell
             SET(until_timed, 0);
-        mean = (7 * mean + min(timing, 2 * mean)) / 8;
-        low = next_low(price, timing, stretch);
+        bool far = timing > MOST_INFLATION * (mean + (stretch ? TIME_SLICE : 0));
+        if (far && GET(was_far)) {
+            mean = timing;
+            low = stretch ? timing / 2 : timing;
+        } else {
+            mean = (7 * mean + min(timing, 2 * mean)) / 8;
+            low = next_low(price, timing, stretch);
+        }
+        SET(was_far, far);
     }
     SET(mean, mean);
     SET(low, low);

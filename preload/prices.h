@@ -11,6 +11,7 @@ struct price {
     _Atomic int64_t until_timed;
     _Atomic uint64_t mean, low;
     _Atomic bool guessed; // `low` is no real timing
+    _Atomic bool was_far; // the last timing was far above the mean
     _Atomic uint8_t calm;
     _Atomic uint32_t unpriced; // launches before the first timing came in
     _Atomic uint64_t timings;

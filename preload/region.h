@@ -86,7 +86,8 @@ struct pace {
     word timed_at_poll;
     word recent_busy;
     word recent_timed;
-    word reserved[2];
+    word gpu_time_at_poll;
+    word unpaid; // signed: busy time that is surely ours, less what was charged
 };
 
 enum cause {
@@ -110,8 +111,8 @@ struct gpu_ledger {
 };
 
 struct slot {
-    word pid; // as the process sees it; for people, never for liveness
-    word reserved[3];
+    word pid;             // as the process sees it; for people, never for liveness
+    word earlier_pids[3]; // the driver's readings name processes for a while after their end
 };
 
 struct ledger {

@@ -10,7 +10,7 @@
 // add the time that the launch takes on the host, which is seldom more than USUAL_LAUNCH.
 #define QUEUED_OVERHEAD ((uint64_t)1300)
 #define USUAL_LAUNCH (8 * MICROSECOND)
-#define SLOW_LAUNCH (100 * MICROSECOND)
+#define SLOW_LAUNCH (100 * MICROSECOND) // as when it loads or compiles the kernel
 #define SPARSE (40 * MILLISECOND)
 // A lap this old may be stuck in its stream, and no longer hides those behind it.
 #define STUCK (50 * MILLISECOND)
@@ -39,6 +39,14 @@ bool stopwatch_has_room(const struct stopwatch *watch, bool urgent, uint64_t lau
            (urgent || launched - watch->laps[watch->running - 1].launched_so_far >= SPARSE);
 }
 
+const struct lap *stopwatch_oldest(const struct stopwatch *watch, uint64_t key) {
+    for (unsigned i = 0; i < watch->running; i++) {
+        if (watch->laps[i].key == key)
+            return &watch->laps[i];
+    }
+    return watch->laps;
+}
+
 static bool make_event(uintptr_t context, uintptr_t *event) {
     uintptr_t made = 0;
     if (*event || DRIVER(cuCtxPushCurrent_v2, context, 0, 0) != CUDA_SUCCESS)
@@ -65,7 +73,7 @@ void stopwatch_stop(struct stopwatch *watch, uintptr_t stream, uint64_t host_tim
     lap->host_was_slow = idle && host_time > SLOW_LAUNCH;
     lap->overhead = QUEUED_OVERHEAD;
     if (idle)
-        lap->overhead = host_time < USUAL_LAUNCH ? host_time : USUAL_LAUNCH;
+        lap->overhead = host_time < USUAL_LAUNCH || lap->host_was_slow ? host_time : USUAL_LAUNCH;
     watch->running++;
 }
 

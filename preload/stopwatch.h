@@ -30,6 +30,9 @@ struct stopwatch *stopwatch_of(struct stopwatch **list, uintptr_t context);
 // Half the laps are kept for urgent launches, and for one now and then all along a deep queue.
 bool stopwatch_has_room(const struct stopwatch *watch, bool urgent, uint64_t launched);
 
+// The oldest running lap of a kind or, if there is none, of any. There must be one.
+const struct lap *stopwatch_oldest(const struct stopwatch *watch, uint64_t key);
+
 // These two go around the launch. Start returns NULL if the driver will not make or record events.
 struct lap *stopwatch_start(struct stopwatch *watch, uintptr_t stream);
 void stopwatch_stop(struct stopwatch *watch, uintptr_t stream, uint64_t host_time);

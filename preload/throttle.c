@@ -12,7 +12,9 @@
 // Borrowed time cannot be taken back once it is queued.
 #define MOST_BORROWED_QUEUE (100 * MILLISECOND)
 // A stream may be waiting for work that is yet to be launched, so waiting for it must end.
-#define PATIENCE SECOND
+#define PATIENCE (5 * SECOND)
+// Prices say when to time a launch, but a price that is far too low would say so far too late.
+#define TIME_AT_LEAST_EVERY (100 * MILLISECOND)
 
 static atomic_bool has_captured;
 
@@ -82,8 +84,8 @@ static void learn(struct lane *lane, struct stopwatch *watch, uint64_t now) {
             lane->finished = lap.launched_so_far;
         }
         struct price *price = prices_find(&lane->prices, lap.key);
-        if (lap.host_was_slow && price->timings == 0 && price->unpriced <= 2)
-            continue; // the first launch loads the kernel
+        if (lap.host_was_slow && lap.overhead > timing && price->timings > 0)
+            continue; // more doubt than timing
         struct lesson lesson =
             price_learn(price, timing, pace_stretch(lane->pace, lane_terms(lane)));
         lane->owed += lesson.arrears;
@@ -92,8 +94,14 @@ static void learn(struct lane *lane, struct stopwatch *watch, uint64_t now) {
     }
 }
 
-// Learns from finished laps, and returns whether the launch should wait for more to finish. A
-// thousand launches of unknown cost can be queued before the first has run.
+// A thousand launches of unknown cost can be queued before the first has run.
+static bool awaits_price(const struct launch *launch, const struct stopwatch *watch, uint64_t now) {
+    return launch->price->timings == 0 &&
+           (price_is_overdue(launch->price) || !stopwatch_has_room(watch, true, 0)) &&
+           now < stopwatch_oldest(watch, launch->key)->launched_at + PATIENCE;
+}
+
+// Learns from finished laps, and returns whether the launch should wait for more to finish.
 static bool is_too_far_ahead(const struct launch *launch, uint64_t now) {
     struct lane *lane = launch->lane;
     struct hold hold;
@@ -103,9 +111,8 @@ static bool is_too_far_ahead(const struct launch *launch, uint64_t now) {
     const struct lap *oldest = &hold.watch->laps[0];
     struct terms terms = lane_terms(lane);
     bool ahead = terms.share < WHOLE_GPU && hold.watch->running &&
-                 now < oldest->launched_at + PATIENCE &&
-                 (price_is_overdue(launch->price) ||
-                  (pace_is_borrowing(lane->pace, terms) &&
+                 (awaits_price(launch, hold.watch, now) ||
+                  (pace_is_borrowing(lane->pace, terms) && now < oldest->launched_at + PATIENCE &&
                    lane->launched - oldest->launched_so_far > MOST_BORROWED_QUEUE));
     drop_stopwatch(lane, &hold);
     return ahead;
@@ -145,8 +152,10 @@ static int launch_timed(const struct launch *launch) {
         lane->pace->blind &= ~(uint64_t)BLIND_UNTIMED;
     } else if (room && result == CUDA_SUCCESS) {
         lane->pace->blind |= BLIND_UNTIMED;
-        report_share("cannot time launches with CUDA events, so the compute share is not held");
+        report_share("cannot time launches with CUDA events, so the compute share is held only "
+                     "roughly, if at all");
     }
+    lane->timed_at = before;
     price_schedule(launch->price, mix(launch->key, before));
     drop_stopwatch(lane, &hold);
     return result;
@@ -161,13 +170,16 @@ __attribute__((noinline)) static int settle_and_launch(struct launch *launch) {
         return call_driver(launch->call);
     }
     uint64_t now = clock_now();
+    launch->timed |= now > lane->timed_at + TIME_AT_LEAST_EVERY;
     for (uint64_t nap = 20 * MICROSECOND; is_too_far_ahead(launch, now);) {
         now = sleep_until(now + nap);
         nap += nap < MILLISECOND ? nap : 0;
     }
-    uint64_t owed = atomic_exchange(&lane->owed, 0) + launch->price->amount;
-    lane->launched += owed;
-    wait_and_pay(lane, owed, now);
+    uint64_t earlier = atomic_exchange(&lane->owed, 0);
+    uint64_t amount = launch->price->amount;
+    lane->launched += earlier + amount;
+    pace_charge(lane->pace, lane_terms(lane), earlier, now);
+    wait_and_pay(lane, amount, now);
     return launch->timed ? launch_timed(launch) : call_driver(launch->call);
 }
 

@@ -176,6 +176,53 @@ func TestADeepQueueIsHeldFromItsFirstLaunch(t *testing.T) {
 	w.gets(30, 10, 0, 2*second, w.load(w.fence(30, region.Policy{}), deepQueue, 0, 3*second))
 }
 
+// Each of these defeats the pricing of single launches in some way.
+func TestAwkwardLoadsGetTheirShareInTheEnd(t *testing.T) {
+	for name, c := range map[string]struct {
+		step     string
+		from, to time.Duration
+	}{
+		"a cheap graph is now and then dear": {"g50 19 0 g30000 1 0", warm, 20 * second},
+		"a cheap graph turns dear":           {"g10 10000 0" + strings.Repeat(" g20000 1 0", 400), 0, 20 * second},
+		"every kernel is new":                {"n20000 1 0", warm, end},
+		"hundreds of new kernels are queued": {"n2000 500 0", warm, end},
+		"a kernel is slow to load":           {"s1000 16 0", second, 3 * second},
+		"kernels take seconds":               {"1500000 40 0", 0, 100 * second},
+	} {
+		t.Run(name, func(t *testing.T) {
+			w := newVirtualWorld(t, sim.Machine{VirtualClock: 1})
+			w.gets(30, 5, c.from, c.to, w.load(w.fence(30, region.Policy{}), c.step, 0, c.to))
+		})
+	}
+}
+
+// Its prices alone would let it take all that the neighbour leaves.
+func TestInCompanyAVaryingKernelIsHeldSomewhatOverItsShare(t *testing.T) {
+	w := newVirtualWorld(t, sim.Machine{VirtualClock: 2})
+	w.load(w.fence(10, region.Policy{}), largeKernels, 0, 20*second)
+	w.gets(45, 15, 4*second, 20*second, w.load(w.fence(30, region.Policy{}), "g50 19 0 g30000 1 0", 0, 20*second))
+}
+
+func TestProcessesThatEndBeforeTheirFirstTimingPayTheirShare(t *testing.T) {
+	const count = 5
+	w := newVirtualWorld(t, sim.Machine{VirtualClock: count})
+	fence := w.fence(10, region.Policy{})
+	var all []load
+	for i := range time.Duration(count) {
+		all = append(all, w.load(fence, "400000 1 0", i*second/2, i*second/2+ms))
+	}
+	for _, l := range all {
+		l.result()
+	}
+	equal(w.world, "one of them had to wait", w.usage(fence).GPUs[0].Throttled > second, true)
+}
+
+func TestAfterIdlingALoadGetsItsShareWhateverANeighbourDidMeanwhile(t *testing.T) {
+	w := newVirtualWorld(t, sim.Machine{VirtualClock: 2})
+	w.load(w.fence(0, region.Policy{}), largeKernels, 3*second, 8*second)
+	w.gets(30, 3, 13*second, 15*second, w.load(w.fence(30, region.Policy{}), "1250 500 10500000 1250 1000000 0", 0, 15*second))
+}
+
 func TestALoadUnderItsShareNeverWaits(t *testing.T) {
 	for _, step := range []string{"1250 4 15000", "1000 100 400000"} {
 		t.Run(step, func(t *testing.T) {
@@ -219,13 +266,13 @@ func TestWithoutUtilisationTheShareHoldsAndNothingIsLent(t *testing.T) {
 	equal(w.world, "unsampled", w.usage(fence).GPUs[0].Unsampled, true)
 }
 
-func TestWithoutEventsWorkGoesOnAndTheLostCapIsReported(t *testing.T) {
+func TestWithoutEventsTheShareHoldsRoughlyAndSaysSo(t *testing.T) {
 	w := newVirtualWorld(t, sim.Machine{VirtualClock: 1})
 	w.rebuildDriver("-DcuEventCreate=noEvents")
 	fence := w.fence(30, region.Policy{})
-	l := w.load(fence, largeKernels, 0, 3*second)
-	w.gets(100, 3, second, 3*second, l)
-	w.contains(l.Log.String(), "the compute share is not held")
+	l := w.load(fence, largeKernels, 0, 12*second)
+	w.gets(30, 10, 0, 12*second, l)
+	w.contains(l.Log.String(), "the compute share is held only roughly")
 	equal(w.world, "untimed", w.usage(fence).GPUs[0].Untimed, true)
 }
 

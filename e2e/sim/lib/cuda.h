@@ -61,6 +61,8 @@ int block_on_host(struct context *context, uint64_t bytes, struct block **block)
 void block_free(struct block *block);
 struct block *block_at(const char *address);
 
+API uint64_t simClock(uint64_t until);
+bool work_is_virtual(void);
 int work_submit(unsigned gpu, uint64_t cost, uint64_t *sequence);
 int work_finish(unsigned gpu);
 int work_time_of(unsigned gpu, uint64_t sequence, uint64_t *at);

@@ -57,6 +57,15 @@ static int enqueue(struct stream *stream, uint64_t cost, uint64_t *sequence) {
     return SUCCESS;
 }
 
+// On the virtual clock a function may take time to load, at its first launch.
+static struct stream *after_loading(uint64_t *load_time, struct stream *stream) {
+    if (work_is_virtual() && *load_time)
+        simClock(simClock(0) + *load_time);
+    if (work_is_virtual())
+        *load_time = 0;
+    return stream;
+}
+
 static int launch(struct stream *stream, uint64_t blocks) {
     uint64_t sequence = 0;
     return enqueue(stream, (blocks + 1) * 1000, &sequence);
@@ -85,7 +94,8 @@ static int begin_capture(struct stream *stream) {
     return stream->capture ? SUCCESS : OUT_OF_MEMORY;
 }
 
-BOTH(cuLaunchKernel, launch(find(stream, per_thread), (uint64_t)x *y *z), SHAPE)
+BOTH(cuLaunchKernel, launch(after_loading(function, find(stream, per_thread)), (uint64_t)x *y *z),
+     SHAPE)
 BOTH(cuLaunchCooperativeKernel, launch(find(stream, per_thread), (uint64_t)x *y *z), SHAPE)
 BOTH(cuLaunchKernelEx,
      launch(find(c->stream, per_thread), (uint64_t)c->grid[0] * c->grid[1] * c->grid[2]),

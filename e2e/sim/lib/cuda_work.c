@@ -51,6 +51,10 @@ static int exchange(unsigned gpu, uint64_t until, uint64_t sequence) {
     return SUCCESS;
 }
 
+bool work_is_virtual(void) {
+    return virtual_now;
+}
+
 int work_submit(unsigned gpu, uint64_t cost, uint64_t *sequence) {
     struct engine *engine = &engines[gpu];
     if (virtual_now) // the host's time for the call, as on an H200's machine
@@ -79,7 +83,6 @@ int work_time_of(unsigned gpu, uint64_t sequence, uint64_t *at) {
 
 // For a program on the virtual clock, which must send its own and its libraries' clock_gettime and
 // clock_nanosleep here. Sleeps until the instant unless that is 0, and returns the time.
-API uint64_t simClock(uint64_t until);
 uint64_t simClock(uint64_t until) {
     if (until && exchange(cuda.devices[0].gpu, until, 0) != SUCCESS)
         abort();
