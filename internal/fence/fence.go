@@ -8,7 +8,6 @@ import (
 	"errors"
 	"path/filepath"
 	"slices"
-	"sync"
 
 	specs "github.com/opencontainers/runtime-spec/specs-go"
 	"github.com/sirupsen/logrus"
@@ -28,7 +27,7 @@ type Inventory func(context.Context) ([]gpu.Device, error)
 // Fencer admits and releases workloads.
 type Fencer struct {
 	Store region.Store
-	// Use reads what is on a GPU, for placement. Replace it to share an NVML that is open already.
+	// Use reads what is on a GPU, when a workload asks for GPUs and in Set. Callers that do either must set it.
 	Use func(context.Context, gpu.UUID) (gpu.Use, error)
 	// Warn is told of each GPU that placement passed over. It starts as a line in the log.
 	Warn func(region.Owner, error)
@@ -41,10 +40,8 @@ type Fencer struct {
 // New returns a Fencer. It touches nothing until the first Admit.
 func New(config config.Config, inventory Inventory) (*Fencer, error) {
 	store, err := region.NewStore(config.StateDir)
-	node := sync.OnceValue(func() *gpu.Node { return gpu.NewNode(config.NVMLLibrary) })
 	return &Fencer{
 		Store: store, config: config, inventory: inventory, library: &library.Publisher{Source: config.Library, Dir: config.LibraryDir},
-		Use: func(ctx context.Context, uuid gpu.UUID) (gpu.Use, error) { return node().Use(ctx, uuid) },
 		Warn: func(owner region.Owner, err error) {
 			logrus.WithFields(logrus.Fields{"container": owner.Name, "id": owner.ID}).WithError(err).Warn("passed over a GPU")
 		},

@@ -22,17 +22,14 @@ func (f *Fencer) grant(ctx context.Context, c Container) (placed, *inject.Catalo
 	if err != nil {
 		return placed{}, nil, err
 	}
-	catalog, err := inject.ReadCatalog(f.config.CDISpecDirs)
-	if err != nil {
-		return placed{}, nil, err
-	}
+	catalog := inject.ReadCatalog(f.config.CDISpecDirs)
 	for i := range devices {
 		if devices[i].Problem == nil {
-			_, devices[i].Problem = catalog.Name(devices[i])
+			_, devices[i].Problem = catalog.Find(devices[i])
 		}
 	}
 	p, err := f.place(ctx, c.Owner, c.Request, devices, c.CPUs)
-	return p, &catalog, err
+	return p, catalog, err
 }
 
 func (f *Fencer) mayGrant(c Container) error {

@@ -1,8 +1,11 @@
 package inject
 
 import (
+	"bytes"
 	"fmt"
+	"os"
 	"path"
+	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
@@ -17,7 +20,10 @@ import (
 // VisibleDevicesEnv names a container's GPUs to NVIDIA's runtime.
 const VisibleDevicesEnv = "NVIDIA_VISIBLE_DEVICES"
 
-const nvidiaKind = "nvidia.com/gpu"
+const (
+	nvidiaVendor = "nvidia.com"
+	nvidiaKind   = nvidiaVendor + "/gpu"
+)
 
 // Grant gives a container its GPUs.
 type Grant struct {
@@ -28,48 +34,79 @@ type Grant struct {
 	Problem error
 }
 
-// Catalog is the machine's CDI specs.
+// Catalog is NVIDIA's CDI specs.
 type Catalog struct {
-	dirs  []string
-	cache *cdi.Cache
+	dirs   []string
+	specs  []*cdi.Spec // those that count most come last
+	broken error
 }
 
-// ReadCatalog reads the specs in some directories. It passes over those that are broken.
-func ReadCatalog(dirs []string) (Catalog, error) {
-	cache, err := cdi.NewCache(cdi.WithSpecDirs(dirs...), cdi.WithAutoRefresh(false))
-	return Catalog{dirs, cache}, err
-}
-
-// Name returns NVIDIA's CDI device for a GPU. It must hold the GPU's node, as a spec written before
-// the cards were numbered anew does not.
-func (c Catalog) Name(device gpu.Device) (string, error) {
-	node := "nvidia" + strconv.Itoa(device.Minor)
-	for _, name := range []string{device.UUID.String(), strconv.Itoa(device.Index)} {
-		found := c.cache.GetDevice(nvidiaKind + "=" + name)
-		if found != nil && slices.ContainsFunc(found.ContainerEdits.DeviceNodes, func(n *format.DeviceNode) bool { return path.Base(n.Path) == node }) {
-			return found.GetQualifiedName(), nil
+// ReadCatalog reads the specs in some directories. Unlike the CDI library's cache it parses only
+// NVIDIA's: the device plugin's own has a thousand devices.
+func ReadCatalog(dirs []string) *Catalog {
+	c := &Catalog{dirs: dirs}
+	for priority, dir := range dirs {
+		entries, _ := os.ReadDir(dir) // most machines have only one of them
+		for _, entry := range entries {
+			file := filepath.Join(dir, entry.Name())
+			if ext := filepath.Ext(file); ext != ".json" && ext != ".yaml" {
+				continue
+			}
+			if content, err := os.ReadFile(file); err == nil && !bytes.Contains(content, []byte(nvidiaVendor)) {
+				continue
+			}
+			if spec, err := cdi.ReadSpec(file, priority); err != nil {
+				c.broken = err
+			} else if spec.Kind == nvidiaKind {
+				c.specs = append(c.specs, spec)
+			}
 		}
 	}
-	return "", fmt.Errorf("no CDI spec in %q has it as a device of %s; run nvidia-ctk cdi generate, or set cdiSpecDirs", c.dirs, nvidiaKind)
+	return c
+}
+
+// Find returns NVIDIA's CDI device for a GPU. It must hold the GPU's node, as a spec written before
+// the cards were numbered anew does not.
+func (c *Catalog) Find(device gpu.Device) (*cdi.Device, error) {
+	isItsNode := func(n *format.DeviceNode) bool { return path.Base(n.Path) == "nvidia"+strconv.Itoa(device.Minor) }
+	for _, spec := range slices.Backward(c.specs) {
+		for _, name := range []string{device.UUID.String(), strconv.Itoa(device.Index)} {
+			if found := spec.GetDevice(name); found != nil && slices.ContainsFunc(found.ContainerEdits.DeviceNodes, isItsNode) {
+				return found, nil
+			}
+		}
+	}
+	if c.broken != nil {
+		return nil, fmt.Errorf("%w; run nvidia-ctk cdi generate", c.broken)
+	}
+	return nil, fmt.Errorf("no CDI spec in %q has it as a device of %s; run nvidia-ctk cdi generate, or set cdiSpecDirs", c.dirs, nvidiaKind)
 }
 
 // Grant adds GPUs to the edits that fence them. user is the container's, who is to own the nodes.
-func (c Catalog) Grant(edits Edits, devices []gpu.Device, user specs.User) (Edits, error) {
+func (c *Catalog) Grant(edits Edits, devices []gpu.Device, user specs.User) (Edits, error) {
 	grant := &Grant{Edits: &specs.Spec{Process: &specs.Process{User: specs.User{UID: user.UID, GID: user.GID}}}}
+	var (
+		theirs cdi.ContainerEdits
+		seen   []*cdi.Spec
+	)
 	for _, device := range devices {
-		name, err := c.Name(device)
+		found, err := c.Find(device)
 		if err != nil {
 			return Edits{}, fmt.Errorf("%s: %w", device, err)
 		}
-		grant.Names = append(grant.Names, name)
+		if spec := found.GetSpec(); !slices.Contains(seen, spec) {
+			seen = append(seen, spec)
+			theirs.Append(&cdi.ContainerEdits{ContainerEdits: &spec.ContainerEdits})
+		}
+		theirs.Append(&cdi.ContainerEdits{ContainerEdits: &found.ContainerEdits})
+		grant.Names = append(grant.Names, found.GetQualifiedName())
 	}
 	edits.Grant, edits.Env = grant, append(edits.Env, VisibleDevicesEnv+"="+UUIDs(devices))
-	if _, grant.Problem = c.cache.InjectDevices(grant.Edits, grant.Names...); grant.Problem != nil {
+	if grant.Problem = theirs.Apply(grant.Edits); grant.Problem != nil {
 		grant.Edits = nil
-		return edits, nil
 	}
-	for _, entry := range grant.Edits.Process.Env {
-		if name, _, _ := strings.Cut(entry, "="); Getenv(edits.Env, name) == "" {
+	for _, entry := range slices.Backward(theirs.Env) {
+		if name, _, _ := strings.Cut(entry, "="); !slices.ContainsFunc(edits.Env, func(set string) bool { return strings.HasPrefix(set, name+"=") }) {
 			edits.Env = append(edits.Env, entry)
 		}
 	}

@@ -39,7 +39,7 @@ func (l Limit) Reserves() uint64 {
 // ledger. A region that cannot be read is left out, and named in the error beside the sum of the others.
 func (s Store) Reservations(except ...Region) (map[gpu.UUID]Reservation, error) {
 	regions, err := s.List()
-	sums := map[gpu.UUID]Reservation{}
+	var all []Limit
 	for _, r := range regions {
 		if slices.Contains(except, r) {
 			continue
@@ -48,11 +48,33 @@ func (s Store) Reservations(except ...Region) (map[gpu.UUID]Reservation, error) 
 		if !errors.Is(unreadable, os.ErrNotExist) { // released meanwhile
 			err = errors.Join(err, unreadable)
 		}
-		for _, limit := range limits {
-			sums[limit.GPU] = sums[limit.GPU].With(limit)
-		}
+		all = append(all, limits...)
 	}
-	return sums, err
+	return Sum(all), err
+}
+
+// Sum adds limits up by GPU.
+func Sum(limits []Limit) map[gpu.UUID]Reservation {
+	type total struct {
+		gpu gpu.UUID
+		Reservation
+	}
+	var totals []total // a machine has few GPUs, so searching beats hashing
+	for _, limit := range limits {
+		i := 0
+		for i < len(totals) && totals[i].gpu != limit.GPU {
+			i++
+		}
+		if i == len(totals) {
+			totals = append(totals, total{gpu: limit.GPU})
+		}
+		totals[i].Reservation = totals[i].With(limit)
+	}
+	sums := make(map[gpu.UUID]Reservation, len(totals))
+	for _, t := range totals {
+		sums[t.gpu] = t.Reservation
+	}
+	return sums
 }
 
 // Store returns the store that holds the region.

@@ -133,7 +133,7 @@ func readLedger(file io.ReaderAt, list []Limit, isAlive func(slot int) bool, byS
 		}
 		usage.GPUs[i] = stored.sum(limit, alive)
 		for j, slot := range usage.Slots {
-			usage.Slots[j].GPUs = append(slot.GPUs, stored.Accounts[slot.Index].held())
+			usage.Slots[j].GPUs = append(usage.Slots[j].GPUs, stored.Accounts[slot.Index].held())
 		}
 	}
 	return usage, nil

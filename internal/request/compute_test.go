@@ -8,12 +8,12 @@ import (
 )
 
 func TestSharesThatParse(t *testing.T) {
-	for text, want := range map[string]uint64{"30%": 300, " 12.5 %\n": 125, "100%": 1000, ".1%": 1, "33.39%": 333, "2.3%": 23, "None": 0} {
+	for text, want := range map[string]uint64{"30%": 300, " 12.5 %\n": 125, "100%": 1000, ".1%": 1, "33.39%": 333, "2.3%": 23, "None": 0} { //nolint:gocritic // the space is the point
 		if got, err := ParseCompute(text); got != want || err != nil {
 			t.Errorf("compute %q: got %d, %v; want %d", text, got, err, want)
 		}
 	}
-	for text, want := range map[string]uint64{"1": 1, " 250 ": 250, "1000": 1000, "4000": 4000, "none": 0} {
+	for text, want := range map[string]uint64{"1": 1, " 250 ": 250, "1000": 1000, "4000": 4000, "none": 0} { //nolint:gocritic // the space is the point
 		if got, err := ParseMilligpu(text); got != want || err != nil {
 			t.Errorf("milligpu %q: got %d, %v; want %d", text, got, err, want)
 		}
