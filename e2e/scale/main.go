@@ -1,5 +1,5 @@
 // Command scale measures gpufence-nri with many containers, on a simulated GPU. It takes the times
-// from the plugin's own debug log.
+// from the plugin's own debug log, but for a scrape's, which is as a client sees it.
 package main
 
 import (
@@ -25,6 +25,7 @@ import (
 const (
 	settings = "logLevel: debug\nlogFormat: json\nsweepInterval: 500ms\n"
 	sweeps   = 10
+	scrapes  = 10
 )
 
 var limited = map[string]string{request.MemoryKey: "1Gi"}
@@ -35,10 +36,10 @@ type setup func(r *rig.Rig, simulator *sim.Simulator, containers int) (*rig.Job,
 func main() {
 	count := flag.Int("containers", 250, "how many real containers; the stand-in runtime gets as many, then 4 and 10 times as many")
 	flag.Parse()
-	fmt.Println("The GPU is SIMULATED, so NVML's own time is left out.")
+	fmt.Println("The GPU is SIMULATED, so NVML's own time is left out of a sweep. A scrape includes the simulator's.")
 	table := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)
-	fmt.Fprintln(table, "runtime\tcontainers\tcreate p50\tcreate p99\tsweep median\tsweep max\tpeak resident\tsweep per container")
-	fmt.Fprintln(table, "target\t250\t\t≤ 5ms\t≤ 50ms\t≤ 50ms\t≤ 60 MiB\t")
+	fmt.Fprintln(table, "runtime\tcontainers\tcreate p50\tcreate p99\tsweep median\tsweep max\tpeak resident\tsweep per container\tscrape median\tscrape max")
+	fmt.Fprintln(table, "target\t250\t\t≤ 5ms\t≤ 50ms\t≤ 50ms\t≤ 60 MiB\t\t≤ 100ms\t≤ 100ms")
 	for _, run := range []struct {
 		name  string
 		start setup
@@ -60,7 +61,7 @@ func underContainerd(r *rig.Rig, simulator *sim.Simulator, containers int) (*rig
 	if err := r.CanRunContainers(); err != nil {
 		return nil, err
 	}
-	node, err := r.StartNode(rig.NodeOptions{GPUs: rig.SimulatedGPUs(simulator.Dir, 1), Config: settings})
+	node, err := r.StartNode(rig.NodeOptions{GPUs: rig.SimulatedGPUs(simulator.Dir, 1), Config: settings, Metrics: true})
 	if err != nil {
 		return nil, err
 	}
@@ -98,13 +99,37 @@ func measure(start setup, containers int) (string, error) {
 	}); err != nil {
 		return "", err
 	}
+	scraped, err := scrape(plugin, containers)
+	if err != nil {
+		return "", err
+	}
 	status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", plugin.Cmd.Process.Pid))
 	if err != nil {
 		return "", err
 	}
 	resident, _ := strconv.Atoi(string(bytes.TrimSpace(regexp.MustCompile(`VmHWM:(.*)kB`).FindSubmatch(status)[1])))
-	return fmt.Sprintf("%v\t%v\t%v\t%v\t%d MiB\t%v", percentile(creates, 50), percentile(creates, 99), percentile(swept, 50), percentile(swept, 100), resident>>10,
-		(percentile(swept, 50) / time.Duration(containers)).Round(100*time.Nanosecond)), nil
+	return fmt.Sprintf("%v\t%v\t%v\t%v\t%d MiB\t%v\t%v\t%v", percentile(creates, 50), percentile(creates, 99), percentile(swept, 50), percentile(swept, 100), resident>>10,
+		(percentile(swept, 50) / time.Duration(containers)).Round(100*time.Nanosecond), percentile(scraped, 50), percentile(scraped, 100)), nil
+}
+
+// scrape asks for compression, as Prometheus does.
+func scrape(plugin *rig.Job, containers int) (times []time.Duration, err error) {
+	endpoint, err := rig.EndpointOf(plugin)
+	if err != nil {
+		return nil, err
+	}
+	for range scrapes {
+		time.Sleep(50 * time.Millisecond)
+		start := time.Now()
+		_, body, err := endpoint.Get("/metrics")
+		if times = append(times, time.Since(start)); err != nil {
+			return nil, err
+		}
+		if got := strings.Count(body, "\ngpufence_container_memory_limit_bytes{"); got != containers {
+			return nil, fmt.Errorf("a scrape has %d of %d containers", got, containers)
+		}
+	}
+	return times, nil
 }
 
 // timesIn returns every creation's time, and those of the sweeps that came after the last.

@@ -24,7 +24,7 @@ const filesInACgroup = 70
 func underStandIn(r *rig.Rig, _ *sim.Simulator, containers int) (*rig.Job, error) {
 	logrus.SetLevel(logrus.ErrorLevel) // NRI's log
 	cgroups := r.File("cgroup")
-	config := fmt.Sprintf("stateDir: %s\nlibraryDir: %s\nnriSocket: %s\ncgroupRoot: %s\nmetricsAddress: none\n%s", r.StateDir(), r.File("lib"), r.File("nri.sock"), cgroups, settings)
+	config := fmt.Sprintf("stateDir: %s\nlibraryDir: %s\nnriSocket: %s\ncgroupRoot: %s\nmetricsAddress: 127.0.0.1:0\n%s", r.StateDir(), r.File("lib"), r.File("nri.sock"), cgroups, settings)
 	if err := errors.Join(os.WriteFile(r.File("config"), []byte(config), 0o644), makeCgroup(cgroups, 1)); err != nil {
 		return nil, err
 	}

@@ -55,7 +55,7 @@ var (
 	inNVML      = newFamily("gpufence_container_memory_nvml_bytes", "NVML's figure for the container's processes.", ofUse)
 	peak        = newFamily("gpufence_container_memory_peak_bytes", "The most that has been charged at once.", ofUse)
 	reclaimed   = newFamily("gpufence_container_memory_reclaimed_bytes_total", "Memory that processes held when they ended.", ofUse)
-	refusals    = newFamily("gpufence_container_refusals_total", "Allocations that the fence or a full card refused.", ofUse, "cause")
+	refusals    = newFamily("gpufence_container_refusals_total", "Requests for memory that the fence or a full card refused.", ofUse, "cause")
 	lastRefused = newFamily("gpufence_container_last_refused_bytes", "The size of the latest allocation that was refused.", ofUse)
 	share       = newFamily("gpufence_container_compute_share_ratio", "The compute share.", ofUse)
 	gpuTime     = newFamily("gpufence_container_gpu_seconds_total", "GPU time used under a compute share.", ofUse)

@@ -99,7 +99,7 @@ type Ledger struct {
 	Utilization      *float64 `json:"utilization"`
 }
 
-// Failures counts the allocations that failed, whatever the cause.
+// Failures counts the requests that failed, whatever the cause.
 func (l Ledger) Failures() uint64 { return add(l.Refusals, l.CardFull) }
 
 // Held returns NVML's figure or the ledger's, whichever is more.

@@ -96,26 +96,33 @@ func (p *page) use(use status.Use) {
 	}
 	p.lines = append(p.lines, "", title)
 	p.field("Limit", "%s", or("none", use.Limit, size.Format))
-	ledger := use.Ledger
-	if ledger != nil && p.State != status.StateExited {
-		p.field("Used", "%s: context %s, buffer %s, managed %s", exact(ledger.Used), exact(ledger.Context), exact(ledger.Buffer), exact(ledger.Managed))
-	}
-	if use.NVML != nil {
-		p.field("NVML", "%s", exact(*use.NVML))
-	}
-	if ledger != nil {
-		p.field("Peak", "%s", exact(ledger.Peak))
-		if ledger.Reclaimed > 0 {
-			p.field("Reclaimed", "%s, from processes that ended holding it", exact(ledger.Reclaimed))
-		}
-	}
 	p.share(use)
-	if ledger != nil {
-		p.refusals(use, card)
+	if l := use.Ledger; l != nil && l.Peak == 0 && l.Failures() == 0 && use.Held() == 0 {
+		p.field("Used", "never")
+	} else {
+		p.memory(use, card)
 	}
 	p.kills(slices.DeleteFunc(slices.Clone(p.Kills), func(k status.Kill) bool { return k.GPU != use.GPU }))
 	p.findings(use.GPU)
 	p.holders(use.GPU)
+}
+
+func (p *page) memory(use status.Use, card status.Card) {
+	l := use.Ledger
+	if l != nil && p.State != status.StateExited {
+		p.field("Used", "%s: context %s, buffer %s, managed %s", exact(l.Used), exact(l.Context), exact(l.Buffer), exact(l.Managed))
+	}
+	if use.NVML != nil {
+		p.field("NVML", "%s", exact(*use.NVML))
+	}
+	if l == nil {
+		return
+	}
+	p.field("Peak", "%s", exact(l.Peak))
+	if l.Reclaimed > 0 {
+		p.field("Reclaimed", "%s, from processes that ended holding it", exact(l.Reclaimed))
+	}
+	p.refusals(use, card)
 }
 
 func exact(bytes uint64) string {
@@ -130,7 +137,7 @@ func (p *page) share(use status.Use) {
 		return
 	}
 	text := share(*use.Share)
-	if l := use.Ledger; l != nil {
+	if l := use.Ledger; l != nil && l.Peak > 0 {
 		if l.Utilization != nil {
 			text += ", using " + percent(*l.Utilization)
 		}
@@ -145,7 +152,7 @@ func (p *page) refusals(use status.Use, card status.Card) {
 		p.field("Refused", "nothing")
 		return
 	}
-	counts := plural(l.Failures(), "allocation")
+	counts := plural(l.Failures(), "request")
 	if l.Refusals > 0 && l.CardFull > 0 {
 		counts += fmt.Sprintf(": %d by the fence, %d by a full card", l.Refusals, l.CardFull)
 	}
@@ -161,7 +168,7 @@ func (p *page) refusals(use status.Use, card status.Card) {
 		p.field("Last", "%s was refused by a full card: it was within the limit, and the driver had no room", asked)
 		if m := card.Memory; m != nil {
 			p.field("", "The card now has %s free. Limits reserve %s of its %s, and %s is used outside them.",
-				exact(m.Free), exact(card.Reserved), exact(card.Usable), exact(m.Outside+m.Unattributed))
+				short(m.Free), short(card.Reserved), short(card.Usable), short(m.Outside+m.Unattributed))
 		}
 	case region.CausePolicy:
 		p.field("Last", "%s was refused by policy: it was managed memory, and managedMemory is deny", asked)
@@ -170,10 +177,11 @@ func (p *page) refusals(use status.Use, card status.Card) {
 
 func (p *page) adviseOnLimit(use status.Use, card status.Card) {
 	switch l := use.Ledger; {
-	case use.Limit == nil || l.Used <= *use.Limit && l.LastRefused <= *use.Limit-l.Used && p.State != status.StateExited:
+	case p.State != status.StateFenced:
+	case use.Limit == nil || l.Used <= *use.Limit && l.LastRefused <= *use.Limit-l.Used:
 		p.field("", "It would fit now.")
-	case p.State == status.StateFenced && card.Unreserved > 0:
-		p.field("", "To allow more: gpufence set %s --memory SIZE. The card has %s unreserved.", status.Text(status.ShortID(p.ID)), exact(card.Unreserved))
+	case card.Unreserved > 0:
+		p.field("", "To allow more: gpufence set %s --memory SIZE. The card has %s unreserved.", status.Text(status.ShortID(p.ID)), short(card.Unreserved))
 	}
 }
 

@@ -10,6 +10,7 @@ import (
 	"strings"
 	"unicode/utf16"
 
+	"github.com/gpufence/gpufence/internal/gpu"
 	"github.com/gpufence/gpufence/internal/size"
 	"github.com/gpufence/gpufence/internal/status"
 )
@@ -41,8 +42,8 @@ func short(bytes uint64) string {
 	switch {
 	case bytes == 0:
 		return "0"
-	case bytes >= 1024*size.TiB: // a ledger can hold anything
-		return ">1Pi"
+	case bytes > 9*size.TiB: // a ledger can hold anything
+		return ">9Ti"
 	case bytes >= 10*size.GiB && bytes%size.GiB != 0:
 		return fmt.Sprintf("%.1fGi", float64(bytes)/size.GiB)
 	}
@@ -92,26 +93,25 @@ func rowsOf(containers []status.Container) (rows []row) {
 }
 
 // status is "fenced" only if nothing is amiss.
-func (r row) status() string {
-	var words []string
+func (r row) status() (words []string) {
 	if r.State != status.StateFenced {
 		words = append(words, string(r.State))
 	}
 	for _, f := range r.Findings {
-		if (f.GPU == r.GPU || f.GPU == status.Use{}.GPU) && !slices.Contains(words, string(f.Kind)) {
+		if (f.GPU == r.GPU || f.GPU == gpu.UUID{}) && !slices.Contains(words, string(f.Kind)) {
 			words = append(words, status.Text(string(f.Kind)))
 		}
 	}
 	if len(words) == 0 {
-		return string(r.State)
+		return []string{string(r.State)}
 	}
-	return strings.Join(words, ",")
+	return words
 }
 
 func (r row) ledger(format func(status.Ledger) string) string { return or(unknown, r.Ledger, format) }
 
 func (r row) limit() string {
-	if r.GPU == (status.Use{}).GPU {
+	if r.GPU == (gpu.UUID{}) {
 		return unknown
 	}
 	return or("none", r.Limit, short)

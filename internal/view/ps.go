@@ -12,20 +12,20 @@ const nobody = "No container is fenced."
 
 // The columns that ps and top share.
 var (
-	nameColumn     = column[row]{title: "NAME", left: true, least: 22, cell: func(r row) string { return status.Text(r.Name) }}
-	idColumn       = column[row]{title: "ID", left: true, spare: 9, cell: func(r row) string { return status.Text(status.ShortID(r.ID)) }}
+	nameColumn     = column[row]{title: "NAME", left: true, cell: func(r row) string { return status.Text(r.Name) }}
+	idColumn       = column[row]{title: "ID", left: true, cell: func(r row) string { return status.Text(status.ShortID(r.ID)) }}
 	gpuColumn      = column[row]{title: "GPU", spare: 1, cell: func(r row) string { return or("?", r.Index, strconv.Itoa) }}
 	limitColumn    = column[row]{title: "LIMIT", cell: row.limit}
 	usedColumn     = ledgerColumn("USED", 0, func(l status.Ledger) string { return short(l.Used) })
 	contextColumn  = ledgerColumn("CONTEXT", 8, func(l status.Ledger) string { return short(l.Context) })
 	bufferColumn   = ledgerColumn("BUFFER", 8, func(l status.Ledger) string { return short(l.Buffer) })
 	managedColumn  = ledgerColumn("MANAGED", 8, func(l status.Ledger) string { return short(l.Managed) })
-	nvmlColumn     = column[row]{title: "NVML", spare: 7, cell: func(r row) string { return or(unknown, r.NVML, short) }}
+	nvmlColumn     = column[row]{title: "NVML", cell: func(r row) string { return or(unknown, r.NVML, short) }}
 	peakColumn     = ledgerColumn("PEAK", 6, func(l status.Ledger) string { return short(l.Peak) })
-	shareColumn    = column[row]{title: "SHARE", spare: 4, cell: func(r row) string { return or(unknown, r.Share, share) }}
+	shareColumn    = column[row]{title: "SHARE", spare: 5, cell: func(r row) string { return or(unknown, r.Share, share) }}
 	utilColumn     = column[row]{title: "UTIL", spare: 3, cell: row.utilization}
-	refusalsColumn = ledgerColumn("REFUSED", 5, func(l status.Ledger) string { return count(l.Failures()) })
-	statusColumn   = column[row]{title: "STATUS", left: true, cell: row.status}
+	refusalsColumn = ledgerColumn("REFUSED", 4, func(l status.Ledger) string { return count(l.Failures()) })
+	statusColumn   = column[row]{title: "STATUS", left: true, cell: func(r row) string { return strings.Join(r.status(), ",") }}
 )
 
 func ledgerColumn(title string, spare int, cell func(status.Ledger) string) column[row] {

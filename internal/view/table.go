@@ -70,7 +70,7 @@ func fitted[T any](columns []column[T], rows []T, width int) []string {
 	for i := range lines {
 		var line strings.Builder
 		for _, l := range shown {
-			cell := abridge(l.cells[i], l.width)
+			cell := abridgePath(l.cells[i], l.width)
 			padding := strings.Repeat(" ", l.width-uniseg.StringWidth(cell))
 			if i > 0 && l.paint != nil {
 				cell = l.paint(rows[i-1], cell)
@@ -84,6 +84,14 @@ func fitted[T any](columns []column[T], rows []T, width int) []string {
 		lines[i] = strings.TrimRight(line.String(), " ")
 	}
 	return lines
+}
+
+// abridgePath gives up a namespace or directories first.
+func abridgePath(text string, width int) string {
+	for rest := text; uniseg.StringWidth(text) > width && strings.Count(rest, "/") > 1; text = rest {
+		_, rest, _ = strings.Cut(rest, "/")
+	}
+	return abridge(text, width)
 }
 
 // abridge cuts out the middle, since names differ at both ends.

@@ -19,7 +19,8 @@ const (
 	yellow  = 33
 )
 
-const narrow = 60 // columns
+// narrow is the width below which there is room for only a name and a size.
+const narrow = 48
 
 // Screen is the terminal that gpufence top draws on, and what its user has chosen.
 type Screen struct {
@@ -60,7 +61,7 @@ func (s *Screen) Frame(now status.Snapshot) []string {
 	rows := rowsOf(now.Containers)
 	slices.SortStableFunc(rows, func(a, b row) int { return cmp.Compare(s.Order.weight(b), s.Order.weight(a)) })
 	var head []string
-	if len(now.Cards) > 0 {
+	if len(now.Cards) > 0 && s.Width >= narrow {
 		head = s.titled(fitted(s.cardColumns(), now.Cards, s.Width))
 	}
 	for _, line := range problems(now) {
@@ -101,15 +102,19 @@ func (s *Screen) titled(lines []string) []string {
 
 func (s *Screen) columns(cards int) []column[row] {
 	name, state := nameColumn, statusColumn
-	if s.Width < narrow {
-		name.least = 12
+	name.least = max(4, s.Width/4-2)
+	state.cell = func(r row) string {
+		words := r.status()
+		if len(words) > 1 {
+			return fmt.Sprintf("%s+%d", words[0], len(words)-1)
+		}
+		return words[0]
 	}
-	state.least = len("over-limit")
 	state.paint = func(r row, cell string) string {
-		switch r.status() {
+		switch state.cell(r) {
 		case string(status.StateFenced):
 			return cell
-		case string(status.StateAudit), string(status.StateEnded), string(status.Shrunk):
+		case string(status.StateAudit), string(status.StateEnded), string(status.Shrunk), string(status.InexactCap):
 			return s.paint(yellow, cell)
 		}
 		return s.paint(red, cell)
@@ -121,6 +126,9 @@ func (s *Screen) columns(cards int) []column[row] {
 		}
 		return short(r.Held())
 	}}
+	if s.Width < narrow {
+		return []column[row]{name, used}
+	}
 	memory := barColumn(s, "MEMORY", 2, func(r row) (float64, bool) {
 		if r.Limit == nil || r.Ledger == nil && r.NVML == nil {
 			return 0, false

@@ -218,3 +218,15 @@ func TestAnotherAdaptersRegionIsNeverReleased(t *testing.T) {
 		t.Errorf("%d are left", b.regions())
 	}
 }
+
+func TestAShareThatIsNotHeldIsReported(t *testing.T) {
+	const compute, blind = 64 + 24, 9*4096 + 64 + 16 // of the first GPU
+	b := newBench(t)
+	b.create("a", region.Policy{})
+	b.poke("a", region.LedgerFile, blind, 2)
+	b.finds()
+	b.poke("a", region.LimitsFile, compute, 300)
+	b.finds(status.InexactCap)
+	b.poke("a", region.LedgerFile, blind, 3)
+	b.finds(status.LostCap)
+}
