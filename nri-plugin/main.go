@@ -1,4 +1,5 @@
-// Command gpufence-nri is the node daemon. As an NRI plugin it fences the containers that ask for it.
+// Command gpufence-nri is the node daemon. As an NRI plugin it fences the containers that ask for it,
+// and as a device plugin it sells GPUs to kubelet.
 package main
 
 import (
@@ -23,6 +24,7 @@ func main() {
 		Flags: []cli.Flag{
 			&cli.StringFlag{Name: "config", TakesFile: true, Usage: "the configuration `FILE` (default: " + config.DefaultPath + ", if it exists)"},
 			&cli.BoolFlag{Name: "check", Usage: "check the configuration, print the settings and exit"},
+			&cli.StringFlag{Name: "copy-to", TakesFile: true, Usage: "copy the hook, the library, gpufence and the configuration into `DIR`, and exit"},
 		},
 		HideHelpCommand: true,
 		Action:          run,
@@ -50,6 +52,16 @@ func run(ctx context.Context, cmd *cli.Command) error {
 	if cmd.Bool("check") {
 		fmt.Printf("%+v\n", settings)
 		return nil
+	}
+	if cmd.IsSet("copy-to") {
+		return copyTo(cmd.String("copy-to"), cmd.String("config"), settings)
+	}
+	if settings.DevicePlugin {
+		stop, err := startSelling(ctx, cmd.String("config"), settings)
+		if err != nil {
+			return err
+		}
+		defer stop()
 	}
 	return serveStandalone(ctx, settings)
 }

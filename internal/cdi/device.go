@@ -30,7 +30,12 @@ type Device struct {
 
 func (d Device) String() string { return parser.QualifiedName(vendor, d.class, d.name) }
 
-func (d Device) key() string { return d.class + "." + vendor }
+func (d Device) key() string {
+	if d.class == millis {
+		return milligpu + "." + vendor
+	}
+	return d.class + "." + vendor
+}
 
 // ParseDevice reads 6Gi, memory=6Gi, milligpu=150 or a qualified name.
 func ParseDevice(text string) (Device, error) {

@@ -51,6 +51,9 @@ func render(program ocihook.Program, class string, names ...string) ([]byte, err
 		return format.ContainerEdits{Hooks: []*format.Hook{{HookName: stage, Path: hook.Path, Args: hook.Args}}}
 	}
 	spec := &format.Spec{Version: version, Kind: vendor + "/" + class, ContainerEdits: edits(library.PoststopHook, program.Hook(ocihook.Poststop))}
+	if class == millis { // or NVIDIA's runtime would add the GPUs that the image names, as most name all
+		spec.ContainerEdits.Env = []string{"NVIDIA_VISIBLE_DEVICES=void"}
+	}
 	for _, name := range names {
 		admit := program.Hook(ocihook.CDIAdmit, Device{class, name}.key()+"="+name)
 		spec.Devices = append(spec.Devices, format.Device{Name: name, ContainerEdits: edits(library.CreateRuntimeHook, admit)})
@@ -58,6 +61,9 @@ func render(program ocihook.Program, class string, names ...string) ([]byte, err
 	content, err := marshal(spec)
 	if err != nil {
 		return nil, fmt.Errorf("make the CDI spec %s: %w", spec.Kind, err)
+	}
+	if class == millis {
+		return append([]byte(grantsHeader), content...), nil
 	}
 	return append([]byte(header), content...), nil
 }

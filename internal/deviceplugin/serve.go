@@ -1,0 +1,164 @@
+package deviceplugin
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net"
+	"os"
+	"path/filepath"
+	"slices"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/credentials/insecure"
+	api "k8s.io/kubelet/pkg/apis/deviceplugin/v1beta1"
+)
+
+const (
+	socketName      = "gpufence.sock"
+	kubeletSocket   = "kubelet.sock"
+	pollEvery       = time.Second
+	registerTimeout = 15 * time.Second
+)
+
+var options = &api.DevicePluginOptions{GetPreferredAllocationAvailable: true}
+
+func (p *Plugin) path(name string) string {
+	return filepath.Join(p.settings.KubeletDir, "device-plugins", name)
+}
+
+// Run stays registered with kubelet until ctx ends.
+func (p *Plugin) Run(ctx context.Context) {
+	for alive := true; alive; alive = pause(ctx) {
+		// This also writes the spec, which containers that restart need even while kubelet is away.
+		if len(p.stock(ctx)) == 0 {
+			continue
+		}
+		if err := p.serve(ctx); err != nil && ctx.Err() == nil {
+			p.warn("kubelet", "not registered with kubelet; retrying. Check that it runs, and kubeletDir", err)
+		}
+	}
+}
+
+// pause reports whether ctx lasted.
+func pause(ctx context.Context) bool {
+	select {
+	case <-ctx.Done():
+		return false
+	case <-time.After(pollEvery):
+		return true
+	}
+}
+
+// serve lasts for one registration. A kubelet that starts removes every socket in the directory.
+func (p *Plugin) serve(ctx context.Context) error {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	socket := p.path(socketName)
+	if other, err := net.Dial("unix", socket); err == nil {
+		return errors.Join(fmt.Errorf("another gpufence-nri serves %q; run only one", socket), other.Close())
+	}
+	if err := os.Remove(socket); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	listener, err := net.Listen("unix", socket)
+	if err != nil {
+		return err
+	}
+	server := grpc.NewServer(grpc.WaitForHandlers(true))
+	api.RegisterDevicePluginServer(server, &service{Plugin: p, hangUp: cancel})
+	served := make(chan struct{})
+	go func() {
+		_ = server.Serve(listener) // whatever the cause, we register again
+		cancel()
+		close(served)
+	}()
+	defer func() { server.Stop(); <-served }()
+	if err := p.register(ctx); err != nil {
+		return err
+	}
+	p.warnings.Delete("kubelet")
+	p.log.Info("registered with kubelet")
+	for pause(ctx) {
+		if _, err := os.Stat(socket); err != nil {
+			break
+		}
+	}
+	return nil
+}
+
+func (p *Plugin) register(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, registerTimeout)
+	defer cancel()
+	dial := func(ctx context.Context, _ string) (net.Conn, error) { // a path need not be a valid URL
+		return new(net.Dialer).DialContext(ctx, "unix", p.path(kubeletSocket))
+	}
+	conn, err := grpc.NewClient("passthrough:///kubelet", grpc.WithContextDialer(dial), grpc.WithTransportCredentials(insecure.NewCredentials()))
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	_, err = api.NewRegistrationClient(conn).Register(ctx, &api.RegisterRequest{
+		Version: api.Version, Endpoint: socketName, ResourceName: p.settings.ResourceName, Options: options,
+	})
+	return err
+}
+
+// service answers kubelet during one registration.
+type service struct {
+	api.UnimplementedDevicePluginServer
+	*Plugin
+	hangUp func()
+}
+
+func (*service) GetDevicePluginOptions(context.Context, *api.Empty) (*api.DevicePluginOptions, error) {
+	return options, nil
+}
+
+// ListAndWatch sends the list again only when it changes. kubelet never asks twice, so the end of the
+// stream is the end of the registration.
+func (s *service) ListAndWatch(_ *api.Empty, stream api.DevicePlugin_ListAndWatchServer) error {
+	defer s.hangUp()
+	var sent []listing
+	var rivals rivalWatch
+	for ctx, alive := stream.Context(), true; alive; alive = pause(ctx) {
+		items := s.stock(ctx)
+		s.warn("rivals", "another device plugin sells the same GPUs, so they can be overbooked",
+			rivals.check(s.path(checkpointName), s.settings.ResourceName, items))
+		if now := listingsOf(items); !slices.Equal(now, sent) {
+			if err := stream.Send(&api.ListAndWatchResponse{Devices: devicesOf(now)}); err != nil {
+				return err
+			}
+			sent = now
+		}
+	}
+	return nil
+}
+
+// GetPreferredAllocation fails when nothing fits, and so does the pod. With no preference kubelet
+// would pick devices at random, and the pod would fail with less to say.
+func (s *service) GetPreferredAllocation(ctx context.Context, request *api.PreferredAllocationRequest) (*api.PreferredAllocationResponse, error) {
+	response := &api.PreferredAllocationResponse{}
+	for _, container := range request.GetContainerRequests() {
+		ids, err := s.prefer(ctx, container)
+		if err != nil {
+			return nil, s.refuse(int(container.GetAllocationSize()), err)
+		}
+		response.ContainerResponses = append(response.ContainerResponses, &api.ContainerPreferredAllocationResponse{DeviceIDs: ids})
+	}
+	return response, nil
+}
+
+func (s *service) Allocate(ctx context.Context, request *api.AllocateRequest) (*api.AllocateResponse, error) {
+	response := &api.AllocateResponse{}
+	for _, container := range request.GetContainerRequests() {
+		devices, err := s.grant(ctx, container.GetDevicesIds())
+		if err != nil {
+			return nil, s.refuse(len(container.GetDevicesIds()), err)
+		}
+		response.ContainerResponses = append(response.ContainerResponses, &api.ContainerAllocateResponse{CdiDevices: devices})
+	}
+	return response, nil
+}
