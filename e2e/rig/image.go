@@ -106,6 +106,15 @@ func pack(files map[string][]byte, links map[string]string) ([]byte, error) {
 	return buffer.Bytes(), errors.Join(errs...)
 }
 
+// Save writes the image to a file that podman and ctr can load.
+func (i Image) Save(path string) error {
+	archive, err := i.archive()
+	if err != nil {
+		return err
+	}
+	return os.WriteFile(path, archive, 0o644)
+}
+
 // archive returns the image in the format of docker save.
 func (i Image) archive() ([]byte, error) {
 	files := map[string][]byte{}
@@ -124,7 +133,7 @@ func (i Image) archive() ([]byte, error) {
 		return nil, err
 	}
 	config, err := json.Marshal(map[string]any{
-		"architecture": runtime.GOARCH, "os": "linux",
+		"architecture": runtime.GOARCH, "os": "linux", "history": []map[string]any{{}},
 		"config": map[string]any{"Env": []string{"PATH=/bin:/usr/bin"}, "Cmd": strings.Fields("sleep 86400")},
 		"rootfs": map[string]any{"type": "layers", "diff_ids": []string{fmt.Sprintf("sha256:%x", sha256.Sum256(layer))}},
 	})

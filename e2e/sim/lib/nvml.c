@@ -134,9 +134,15 @@ API int nvmlDeviceGetMinorNumber(device d, unsigned *minor) {
     return SUCCESS;
 }
 
+// A mode can change while NVML is open.
+static uint32_t mode_of(unsigned gpu) {
+    client_control(&client, client.handle, SIM_INVENTORY, &client.machine, sizeof client.machine);
+    return client.machine.gpus[gpu].mode;
+}
+
 API int nvmlDeviceGetMigMode(device d, unsigned *current, unsigned *pending) {
     ON(d);
-    *current = *pending = client.machine.gpus[gpu].mode == SIM_MIG;
+    *current = *pending = mode_of(gpu) == SIM_MIG;
     return SUCCESS;
 }
 
@@ -147,7 +153,7 @@ API int nvmlDeviceGetComputeMode(device d, unsigned *out) {
         PROHIBITED = 2,
         EXCLUSIVE_PROCESS = 3
     };
-    uint32_t mode = client.machine.gpus[gpu].mode;
+    uint32_t mode = mode_of(gpu);
     *out = DEFAULT;
     if (mode == SIM_EXCLUSIVE || mode == SIM_PROHIBITED)
         *out = mode == SIM_EXCLUSIVE ? EXCLUSIVE_PROCESS : PROHIBITED;

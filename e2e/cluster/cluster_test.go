@@ -1,0 +1,284 @@
+package cluster
+
+import (
+	"context"
+	"crypto/rand"
+	"crypto/rsa"
+	"crypto/tls"
+	"crypto/x509"
+	"encoding/json"
+	"encoding/pem"
+	"fmt"
+	"net/http"
+	"os"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/credentials/insecure"
+	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"github.com/gpufence/gpufence/e2e/rig"
+	"github.com/gpufence/gpufence/e2e/sim"
+)
+
+const (
+	server           = "https://" + nodeAddress + ":6443"
+	containerdFile   = "/etc/containerd/config.toml"
+	containerdSocket = "unix:///run/containerd/containerd.sock"
+	resource         = "gpufence.io/millis"
+)
+
+const containerdConfig = `version = 3
+imports = []
+disabled_plugins = ["io.containerd.internal.v1.opt"]
+[plugins."io.containerd.nri.v1.nri"]
+  plugin_path = "/etc/nri/plugins"
+[plugins."io.containerd.cri.v1.images"]
+  snapshotter = "native"
+  pinned_images.sandbox = "` + rig.BaseImage + `"
+[plugins."io.containerd.cri.v1.runtime"]
+  restrict_oom_score_adj = true
+  disable_apparmor = true
+  cni.bin_dirs = ["` + cniDir + `"]
+[plugins."io.containerd.cri.v1.runtime".containerd.runtimes.runc]
+  runtime_type = "io.containerd.runc.v2"
+  options.SystemdCgroup = false
+`
+
+const kubeletConfig = `apiVersion: kubelet.config.k8s.io/v1beta1
+kind: KubeletConfiguration
+containerRuntimeEndpoint: ` + containerdSocket + `
+authentication: {anonymous: {enabled: false}, webhook: {enabled: true}}
+protectKernelDefaults: true
+failCgroupV1: false
+failSwapOn: false
+cgroupsPerQOS: false
+enforceNodeAllocatable: []
+oomScoreAdj: 0
+makeIPTablesUtilChains: false
+localStorageCapacityIsolation: false
+imageGCHighThresholdPercent: 100
+evictionHard: {memory.available: 1Mi}
+volumePluginDir: /var/lib/kubelet/volume-plugins
+clusterDNS: [10.90.0.10]
+nodeStatusUpdateFrequency: 1s
+featureGates: {KubeletCrashLoopBackOffMax: true}
+crashLoopBackOff: {maxContainerRestartPeriod: 1s}
+`
+
+const network = `{"cniVersion": "0.4.0", "name": "pods", "plugins": [
+	{"type": "ptp", "ipam": {"type": "host-local", "subnet": "10.89.0.0/24", "routes": [{"dst": "0.0.0.0/0"}]}}]}`
+
+// cluster is one node that is its own control plane.
+type cluster struct {
+	*rig.Rig
+	sim    *sim.Simulator
+	jobs   map[string]*rig.Job
+	cri    cri.RuntimeServiceClient
+	client *http.Client
+	token  string
+}
+
+func startCluster(t *testing.T, r *rig.Rig) *cluster {
+	c := &cluster{Rig: r, jobs: map[string]*rig.Job{}, token: rand.Text()}
+	c.run(t, "sh", "-ec", "ip link set lo up; ip link add node type veth peer name peer; ip address add "+nodeAddress+"/24 dev node; ip link set node up; ip link set peer up")
+	ok(t, os.Mkdir(c.File("sockets"), 0o755))
+	c.addGPUs(t)
+	c.startAPIServer(t)
+
+	write(t, containerdFile, containerdConfig)
+	write(t, "/etc/cni/net.d/pods.conflist", network)
+	conn, err := grpc.NewClient(containerdSocket, grpc.WithTransportCredentials(insecure.NewCredentials()))
+	ok(t, err)
+	c.cri = cri.NewRuntimeServiceClient(conn)
+	c.start(t, "containerd")
+	t.Cleanup(c.removePods)
+	c.awaitContainerd(t)
+	c.addImages(t)
+
+	c.awaitAPIServer(t)
+	kubeconfig := "--kubeconfig=" + c.File("kubeconfig")
+	c.start(t, "kube-controller-manager", kubeconfig, "--leader-elect=false", "--secure-port=0", "--controllers=daemonset,serviceaccount,garbagecollector,nodelifecycle,root-ca-cert-publisher")
+	c.start(t, "kube-scheduler", kubeconfig, "--leader-elect=false", "--secure-port=0")
+	c.start(t, "kubelet", kubeconfig, "--hostname-override=node", "--node-ip="+nodeAddress, "--config="+write(t, c.File("kubelet.yaml"), kubeletConfig))
+	// NVIDIA's runtime would add the driver. The chart mounts the simulator's itself.
+	c.create(t, object{"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "metadata": object{"name": "nvidia"}, "handler": "runc"})
+	c.await(t, "pods can be made", func() bool { return c.get("/api/v1/namespaces/default/serviceaccounts/default", &object{}) })
+	return c
+}
+
+func (c *cluster) startAPIServer(t *testing.T) {
+	key, err := rsa.GenerateKey(rand.Reader, 2048)
+	ok(t, err)
+	keyFile := write(t, c.File("accounts.key"), string(pem.EncodeToMemory(&pem.Block{Type: "RSA PRIVATE KEY", Bytes: x509.MarshalPKCS1PrivateKey(key)})))
+	const etcd = "http://127.0.0.1:2379"
+	c.start(t, "etcd", "--data-dir=/var/lib/etcd", "--listen-client-urls="+etcd, "--advertise-client-urls="+etcd)
+	c.start(t, "kube-apiserver", "--etcd-servers="+etcd, "--cert-dir="+c.File("certs"), "--advertise-address="+nodeAddress,
+		"--token-auth-file="+write(t, c.File("tokens"), c.token+",admin,admin,system:masters\n"), "--authorization-mode=RBAC", "--allow-privileged",
+		"--service-account-issuer="+server, "--service-account-key-file="+keyFile, "--service-account-signing-key-file="+keyFile,
+		"--service-cluster-ip-range=10.90.0.0/24")
+	ok(t, os.WriteFile(c.File("kubeconfig"), fmt.Appendf(nil, `apiVersion: v1
+kind: Config
+clusters: [{name: test, cluster: {server: %q, certificate-authority: %q}}]
+users: [{name: test, user: {token: %q}}]
+contexts: [{name: test, context: {cluster: test, user: test}}]
+current-context: test
+`, server, c.File("certs/apiserver.crt"), c.token), 0o600))
+}
+
+func (c *cluster) awaitAPIServer(t *testing.T) {
+	roots := x509.NewCertPool()
+	c.client = &http.Client{Timeout: 10 * time.Second, Transport: &http.Transport{TLSClientConfig: &tls.Config{RootCAs: roots}}}
+	c.await(t, "the API server is ready", func() bool {
+		certificates, _ := os.ReadFile(c.File("certs/apiserver.crt"))
+		return roots.AppendCertsFromPEM(certificates) && c.get("/readyz", nil)
+	})
+}
+
+func (c *cluster) awaitContainerd(t *testing.T) {
+	c.await(t, "containerd serves CRI", func() bool {
+		_, err := c.cri.Status(t.Context(), &cri.StatusRequest{})
+		return err == nil
+	})
+}
+
+// removePods leaves no cgroup behind, as ending the namespace alone would.
+func (c *cluster) removePods() {
+	if kubelet := c.jobs["kubelet"]; kubelet != nil {
+		kubelet.Stop(os.Kill)
+	}
+	pods, _ := c.cri.ListPodSandbox(context.Background(), &cri.ListPodSandboxRequest{})
+	for _, pod := range pods.GetItems() {
+		_, _ = c.cri.RemovePodSandbox(context.Background(), &cri.RemovePodSandboxRequest{PodSandboxId: pod.GetId()}) // nothing more can be done for it
+	}
+}
+
+func (c *cluster) start(t *testing.T, argv ...string) {
+	t.Helper()
+	job, err := c.Start(c.Command(argv...))
+	ok(t, err)
+	c.jobs[argv[0]] = job
+}
+
+func (c *cluster) restart(t *testing.T, name string) {
+	t.Helper()
+	c.jobs[name].Stop(syscall.SIGKILL)
+	c.start(t, c.jobs[name].Cmd.Args...)
+	c.awaitContainerd(t)
+}
+
+func (c *cluster) run(t *testing.T, argv ...string) string {
+	t.Helper()
+	output, err := rig.Output(c.Command(argv...))
+	ok(t, err)
+	return output
+}
+
+// await is slower than rig.Eventually, to leave the processors to the cluster.
+func (c *cluster) await(t *testing.T, what string, holds func() bool) {
+	t.Helper()
+	for deadline := time.Now().Add(90 * time.Second); !holds(); time.Sleep(100 * time.Millisecond) {
+		if time.Now().After(deadline) {
+			t.Fatalf("gave up waiting until %s", what)
+		}
+	}
+}
+
+// object is a Kubernetes object, or a part of one.
+type object = map[string]any
+
+func (c *cluster) create(t *testing.T, objects ...object) {
+	t.Helper()
+	list, err := json.Marshal(object{"apiVersion": "v1", "kind": "List", "items": objects})
+	ok(t, err)
+	c.run(t, "kubectl", "create", "--validate=strict", "--filename", write(t, c.File("objects.json"), string(list)))
+}
+
+// get reports whether the API server has something at a path.
+func (c *cluster) get(path string, into any) bool {
+	request, _ := http.NewRequest(http.MethodGet, server+path, nil) // the paths are ours
+	request.Header.Set("Authorization", "Bearer "+c.token)
+	response, err := c.client.Do(request)
+	if err != nil {
+		return false
+	}
+	defer func() { _ = response.Body.Close() }()
+	return response.StatusCode == http.StatusOK && (into == nil || json.NewDecoder(response.Body).Decode(into) == nil)
+}
+
+// awaitAllocatable waits until the node offers an amount, or with "" has never heard of the resource.
+func (c *cluster) awaitAllocatable(t *testing.T, amount string) {
+	t.Helper()
+	c.await(t, "the node offers "+amount, func() bool {
+		var node struct {
+			Status struct{ Allocatable map[string]string }
+		}
+		return c.get("/api/v1/nodes/node", &node) && node.Status.Allocatable[resource] == amount
+	})
+}
+
+// install installs or upgrades the chart, and waits for a new daemon to be ready.
+func (c *cluster) install(t *testing.T, values ...string) {
+	t.Helper()
+	argv := []string{"helm", "upgrade", "--install", "gpufence", c.Path(chart), "--namespace=kube-system", "--reset-values", "--set=driver.root=" + driverRoot}
+	for _, value := range values {
+		argv = append(argv, "--set="+value)
+	}
+	c.replaceDaemon(t, argv...)
+}
+
+func (c *cluster) replaceDaemon(t *testing.T, argv ...string) {
+	t.Helper()
+	old := c.daemon().Metadata.Name
+	c.run(t, argv...)
+	c.await(t, "a new daemon is ready", func() bool {
+		daemon := c.daemon()
+		return daemon.Metadata.Name != old && daemon.condition("Ready").Status == "True"
+	})
+}
+
+func (c *cluster) daemon() pod {
+	if pods := c.pods("kube-system"); len(pods) == 1 {
+		return pods[0]
+	}
+	return pod{}
+}
+
+// daemonLog is that of the pod that runs now.
+func (c *cluster) daemonLog() string {
+	return podLogs("kube-system_" + c.daemon().Metadata.Name + "_*")
+}
+
+func podLogs(pattern string) string {
+	var all strings.Builder
+	paths, _ := filepath.Glob("/var/log/pods/" + pattern + "/*/*.log")
+	for _, path := range paths {
+		content, _ := os.ReadFile(path) // kubelet removes the logs of old containers
+		all.Write(content)
+	}
+	return all.String()
+}
+
+func (c *cluster) awaitLog(t *testing.T, text string, times int) {
+	t.Helper()
+	c.await(t, fmt.Sprintf("the daemon has logged %q %d times", text, times), func() bool { return strings.Count(c.daemonLog(), text) >= times })
+}
+
+// describe shows what a failure may be down to.
+func (c *cluster) describe(t *testing.T) {
+	tail := func(text string, count int) string {
+		lines := strings.Split(text, "\n")
+		return strings.Join(lines[max(0, len(lines)-count):], "\n")
+	}
+	for name, job := range c.jobs {
+		if name == "kubelet" || !job.IsRunning() {
+			t.Logf("%s:\n%s", name, tail(job.Log.String(), 8))
+		}
+	}
+	events, _ := rig.Output(c.Command("kubectl", "get", "events", "--all-namespaces", "--field-selector=type=Warning"))
+	t.Logf("warnings:\n%s\npods:\n%s", tail(events, 15), tail(podLogs("*"), 40))
+}

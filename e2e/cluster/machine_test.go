@@ -1,0 +1,117 @@
+package cluster
+
+import (
+	"encoding/json"
+	"flag"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"testing"
+
+	"golang.org/x/sys/unix"
+	cdi "tags.cncf.io/container-device-interface/specs-go"
+
+	"github.com/gpufence/gpufence/e2e/rig"
+	"github.com/gpufence/gpufence/e2e/sim"
+)
+
+const (
+	privateMark = "/run/gpufence-test-machine"
+	nodeAddress = "10.88.0.1"
+	cniDir      = "/usr/lib/cni"
+	driverRoot  = "/run/nvidia/driver"
+	driverLibs  = driverRoot + "/usr/lib/x86_64-linux-gnu"
+	daemonImage = "localhost/gpufence:devel" // the chart's default
+	gpuCount    = 4
+)
+
+// Every program uses its usual paths, in a view of the machine that ends with the test. kubelet insists
+// on some machine-wide sysctls, so it is shown files that have its values.
+const privateMounts = `
+mkdir -p ` + privateMark + `/upper ` + privateMark + `/work
+mount -t overlay -o lowerdir=/etc,upperdir=` + privateMark + `/upper,workdir=` + privateMark + `/work overlay /etc
+rm -rf /etc/containerd /etc/cdi /etc/cni /etc/gpufence /etc/nri
+mount -t tmpfs -o mode=755 tmpfs /var/lib
+mount -t tmpfs -o mode=755 tmpfs /var/log
+for setting in vm/overcommit_memory=1 vm/panic_on_oom=0 kernel/panic=10 kernel/panic_on_oops=1 \
+	kernel/keys/root_maxkeys=1000000 kernel/keys/root_maxbytes=25000000; do
+	file=$(mktemp -p ` + privateMark + `)
+	echo "${setting#*=}" >"$file"
+	mount --bind "$file" "/proc/sys/${setting%=*}"
+done
+mount --make-rshared /
+`
+
+// onOwnMachine runs a test in a copy of this process that has its own mounts, processes and network.
+func onOwnMachine(t *testing.T, test func(*rig.Rig)) {
+	r := newRig(t, "etcd", "kube-apiserver", "kube-scheduler", "kube-controller-manager", "kubelet", "kubectl", "helm", "podman", "make", "ip", cniDir+"/ptp")
+	if _, err := os.Stat(privateMark); err == nil {
+		test(r)
+		return
+	}
+	need(t, r, r.CanRunContainers())
+	namespace, err := r.NewNamespace(privateMounts)
+	need(t, r, err)
+	self, err := os.Executable()
+	ok(t, err)
+	pattern := "^" + t.Name() + "$"
+	if _, subtests, given := strings.Cut(flag.Lookup("test.run").Value.String(), "/"); given {
+		pattern += "/" + subtests
+	}
+	cmd := namespace.Command("unshare", "--net", "env", "-C", r.Root, self, "-test.v="+strconv.FormatBool(testing.Verbose()), "-test.run="+pattern)
+	cmd.Stdout, cmd.Stderr = os.Stdout, os.Stderr
+	err = cmd.Run()
+	parents, _ := filepath.Glob("/sys/fs/cgroup/*/k8s.io")
+	for _, dir := range append(parents, "/sys/fs/cgroup/k8s.io") {
+		_ = unix.Rmdir(dir) // containerd's default parent; one that is in use stays
+	}
+	ok(t, err)
+}
+
+// addGPUs installs a driver where GPU Operator does, and NVIDIA's CDI spec. As with nvidia-ctk's
+// naming strategies, some GPUs are there by UUID and some by index.
+func (c *cluster) addGPUs(t *testing.T) {
+	machine := sim.Machine{}
+	spec := cdi.Spec{Version: "0.5.0", Kind: "nvidia.com/gpu"}
+	for i := range gpuCount {
+		machine.GPUs = append(machine.GPUs, sim.GPU{NUMANode: i / 2})
+		node := &cdi.DeviceNode{Path: deviceNode(i), Type: "c", Major: 195, Minor: int64(sim.Minor(i)), FileMode: new(os.FileMode(0o666))}
+		name := []string{sim.UUID(i).String(), strconv.Itoa(i)}[i%2]
+		spec.Devices = append(spec.Devices, cdi.Device{Name: name, ContainerEdits: cdi.ContainerEdits{DeviceNodes: []*cdi.DeviceNode{node}}})
+	}
+	for _, name := range []string{sim.CUDA, sim.NVML, sim.StateDir} {
+		spec.ContainerEdits.Mounts = append(spec.ContainerEdits.Mounts,
+			&cdi.Mount{HostPath: filepath.Join(driverLibs, name), ContainerPath: "/usr/lib/" + name, Options: []string{"bind"}})
+	}
+	content, err := json.Marshal(spec)
+	ok(t, err)
+	write(t, "/etc/cdi/nvidia.json", string(content))
+	c.sim, err = sim.Start(c.Path("bin/sim"), machine)
+	ok(t, err)
+	c.Defer(func() { _ = c.sim.Close() })
+	ok(t, os.MkdirAll(driverLibs, 0o755))
+	ok(t, unix.Mount(c.sim.Dir, driverLibs, "", unix.MS_BIND, ""))
+}
+
+func deviceNode(index int) string { return fmt.Sprintf("/dev/nvidia%d", sim.Minor(index)) }
+
+// addImages builds the daemon's image from the Containerfile. There is no registry to pull its bases
+// from, so this machine's glibc is the base, and make install here stands for the build stage.
+func (c *cluster) addImages(t *testing.T) {
+	base, err := rig.LinkedImage(rig.BaseImage, "", c.Probe(), "sh", "sleep")
+	ok(t, err)
+	ok(t, base.Save(c.File("base.tar")))
+	c.run(t, "make", "install", "DESTDIR="+c.File("stage/out"), "-o", "bin/gpufence", "-o", "bin/gpufence-nri", "-o", "bin/gpufence-hook", "-o", "bin/libgpufence.so")
+	podman := func(args ...string) {
+		c.run(t, append([]string{"podman", "--storage-driver=vfs", "--cgroup-manager=cgroupfs", "--events-backend=none"}, args...)...)
+	}
+	podman("load", "--input", c.File("base.tar"))
+	podman("build", "--file", c.Path("deploy/Containerfile"), "--tag", daemonImage, "--pull=never", "--build-context", "build="+c.File("stage"),
+		"--build-arg", "BUILD_IMAGE=scratch", "--build-arg", "BASE_IMAGE="+rig.BaseImage, c.File("stage"))
+	podman("save", "--output", c.File("daemon.tar"), daemonImage)
+	for _, archive := range []string{"base.tar", "daemon.tar"} {
+		c.run(t, "ctr", "--namespace", "k8s.io", "images", "import", "--local", "--snapshotter", "native", c.File(archive))
+	}
+}
