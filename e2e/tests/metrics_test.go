@@ -163,12 +163,12 @@ func TestTheAlertRulesAndTheDashboardsQueries(t *testing.T) {
 		Panels []struct{ Targets []struct{ Expr string } }
 	}
 	w.ok(json.Unmarshal([]byte(w.get(w.Path("deploy/monitoring/dashboard.json"))), &dashboard))
-	rules := "groups:\n- name: dashboard\n  rules:\n"
+	var rules strings.Builder
 	for i, panel := range dashboard.Panels {
 		for j, target := range panel.Targets {
-			rules += fmt.Sprintf("  - {record: panel%d_%d, expr: %q}\n", i, j, regexp.MustCompile(`\$__\w+`).ReplaceAllString(target.Expr, "5m"))
+			fmt.Fprintf(&rules, "  - {record: panel%d_%d, expr: %q}\n", i, j, regexp.MustCompile(`\$__\w+`).ReplaceAllString(target.Expr, "5m"))
 		}
 	}
-	equal(w, "the dashboard has queries", strings.Contains(rules, "gpufence_"), true)
-	w.output("promtool", "check", "rules", w.write("dashboard.yaml", rules))
+	equal(w, "the dashboard has queries", strings.Contains(rules.String(), "gpufence_"), true)
+	w.output("promtool", "check", "rules", w.write("dashboard.yaml", "groups:\n- name: dashboard\n  rules:\n"+rules.String()))
 }

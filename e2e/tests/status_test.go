@@ -46,6 +46,7 @@ func TestPsAndExplainCoverEveryAdapterWithNoDaemon(t *testing.T) {
 	annotated, c := w.container(node, called(hostileName, limited("2Gi")))
 	hooked, hookedContainer := w.container(node, called("hooked", byDevice("milligpu=250")))
 	node.Plugin.Stop(syscall.SIGKILL)
+	w.contains(node.Plugin.Log.String(), `/a\"b\x1b[2J\u009b\nc" `)
 	command, _ := w.fenced("1Gi")
 	outsider := w.spawn(w.Command(w.Probe()))
 	annotated.Use(0)

@@ -12,21 +12,21 @@ import (
 	"github.com/gpufence/gpufence/internal/status"
 )
 
-// sleeper starts the one process of a cgroup. end says whether the sweep had killed it.
-func (b *bench) sleeper(id string) (first region.Process, end func() (killed bool)) {
+// sleeper starts the one process of the cgroup a. end says whether the sweep had killed it.
+func (b *bench) sleeper() (first region.Process, end func() (killed bool)) {
 	process := exec.Command("sleep", "60")
 	b.ok(process.Start())
 	first, err := region.FindProcess(process.Process.Pid)
 	b.ok(err)
-	b.setProcs(id, fmt.Sprintln(first.PID))
+	b.setProcs("a", fmt.Sprintln(first.PID))
 	return first, func() bool {
 		_ = process.Process.Signal(syscall.SIGTERM)
 		return process.Wait().Error() == "signal: killed"
 	}
 }
 
-func (b *bench) hooked(id string, first region.Process, memory uint64) region.Region {
-	r, err := b.fencer.Store.Create(region.Owner{ID: id + "-hash", Adapter: "cdi", Cgroup: "/" + id, Init: first}, []region.Limit{{GPU: uuid, Memory: memory}}, region.Policy{})
+func (b *bench) hooked(first region.Process, memory uint64) region.Region {
+	r, err := b.fencer.Store.Create(region.Owner{ID: "a-hash", Adapter: "cdi", Cgroup: "/a", Init: first}, []region.Limit{{GPU: uuid, Memory: memory}}, region.Policy{})
 	b.ok(err)
 	return r
 }
@@ -34,8 +34,8 @@ func (b *bench) hooked(id string, first region.Process, memory uint64) region.Re
 func TestAHooksContainerIsSweptAndNeverReleased(t *testing.T) {
 	b := newBench(t)
 	b.config.OverLimit = config.Kill
-	first, end := b.sleeper("a")
-	b.hooked("a", first, size.GiB)
+	first, end := b.sleeper()
+	b.hooked(first, size.GiB)
 	b.holds(first.PID, 2*size.GiB)
 	b.finds(status.OverLimit, status.NoSlot)
 	b.driverWasAsked("a 1Gi")
@@ -51,10 +51,10 @@ func TestAHooksContainerIsSweptAndNeverReleased(t *testing.T) {
 func TestAnEndedContainersLimitIsNotAppliedToItsCgroupsNextUser(t *testing.T) {
 	b := newBench(t)
 	b.config.OverLimit = config.Kill
-	ended, end := b.sleeper("a")
+	ended, end := b.sleeper()
 	end()
-	b.hooked("a", ended, size.GiB)
-	next, end := b.sleeper("a")
+	b.hooked(ended, size.GiB)
+	next, end := b.sleeper()
 	b.holds(next.PID, 2*size.GiB)
 	b.finds()
 	b.driverWasAsked()
@@ -65,9 +65,9 @@ func TestAnEndedContainersLimitIsNotAppliedToItsCgroupsNextUser(t *testing.T) {
 
 func TestTheDriverIsNotAskedToHoldNoLimit(t *testing.T) {
 	b := newBench(t)
-	first, end := b.sleeper("a")
+	first, end := b.sleeper()
 	defer end()
-	r := b.hooked("a", first, size.Unlimited)
+	r := b.hooked(first, size.Unlimited)
 	b.finds()
 	b.driverWasAsked()
 	for _, memory := range []uint64{size.GiB, size.Unlimited} {
@@ -81,7 +81,7 @@ func TestAForcedLimitKillsNothingThatTheOldOneAllowed(t *testing.T) {
 	for held, want := range map[uint64]bool{3 * size.GiB: false, 5 * size.GiB: true} {
 		b := newBench(t)
 		b.config.OverLimit = config.Kill
-		first, end := b.sleeper("a")
+		first, end := b.sleeper()
 		b.create("a", region.Policy{})
 		b.ok(b.fencer.Store.Region("a").Tolerate([]region.Limit{{GPU: uuid, Memory: 4 * size.GiB}}))
 		b.Started("a")

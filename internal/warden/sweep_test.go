@@ -64,8 +64,8 @@ func (b *bench) asking(id string) Container {
 
 func (b *bench) restart() { b.Warden = New(b.config, b.fencer, b.gpus, b.log) }
 
-func (b *bench) poke(id, name string, offset int64, word uint64) {
-	file, err := os.OpenFile(b.fencer.Store.Region(id).Path(name), os.O_WRONLY, 0)
+func (b *bench) poke(name string, offset int64, word uint64) {
+	file, err := os.OpenFile(b.fencer.Store.Region("a").Path(name), os.O_WRONLY, 0)
 	b.ok(err)
 	defer file.Close()
 	_, err = file.WriteAt(binary.LittleEndian.AppendUint64(nil, word), offset)
@@ -200,7 +200,7 @@ func TestALimitThatIsLoweredInPlaceIsFollowed(t *testing.T) {
 	b.Started("a")
 	b.holds(os.Getpid(), size.GiB)
 	b.finds(status.NoSlot)
-	b.poke("a", region.LimitsFile, 64+16, 512*size.MiB)
+	b.poke(region.LimitsFile, 64+16, 512*size.MiB)
 	b.finds(status.OverLimit)
 	b.driverWasAsked("a 1Gi", "a 512Mi")
 }
@@ -223,10 +223,10 @@ func TestAShareThatIsNotHeldIsReported(t *testing.T) {
 	const compute, blind = 64 + 24, 9*4096 + 64 + 16 // of the first GPU
 	b := newBench(t)
 	b.create("a", region.Policy{})
-	b.poke("a", region.LedgerFile, blind, 2)
+	b.poke(region.LedgerFile, blind, 2)
 	b.finds()
-	b.poke("a", region.LimitsFile, compute, 300)
+	b.poke(region.LimitsFile, compute, 300)
 	b.finds(status.InexactCap)
-	b.poke("a", region.LedgerFile, blind, 3)
+	b.poke(region.LedgerFile, blind, 3)
 	b.finds(status.LostCap)
 }
