@@ -25,7 +25,7 @@ func setCommand() *cli.Command {
 		Usage:     "change a running container's limits",
 		UsageText: "gpufence set NAME [--memory SIZE] [--compute SHARE] [--force]",
 		Description: "NAME is a container's name, a part of it, or the start of its ID. The change applies to each of its GPUs\n" +
-			"from the next allocation or launch, must fit beside the other reservations, and lasts until it stops.",
+			"from the next allocation or launch, must fit beside the other reservations, and lasts until it is recreated.",
 		Flags: []cli.Flag{
 			&cli.StringFlag{Name: "memory", OnlyOnce: true, Usage: "the limit on each GPU: a `SIZE` such as 4Gi, 25% or none"},
 			&cli.StringFlag{Name: "compute", OnlyOnce: true, Usage: "a cap on each GPU's time: a `SHARE` such as 30%, or none"},

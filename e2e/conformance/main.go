@@ -46,7 +46,7 @@ func run(only, traces, python string) error {
 	}
 	fmt.Printf("Running on %s. Figures are MiB.\n", card.Describe())
 	passed, failed, skipped := 0, 0, 0
-	for _, c := range slices.Concat(routeChecks(), cardChecks(), lifetimeChecks(), frameworkChecks(), cdiChecks(), shareChecks()) {
+	for _, c := range slices.Concat(routeChecks(), cardChecks(), lifetimeChecks(), frameworkChecks(), cdiChecks(), shareChecks(), placementChecks(), statusChecks()) {
 		if !pattern.MatchString(c.name) {
 			continue
 		}

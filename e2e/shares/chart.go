@@ -6,11 +6,10 @@ import (
 	"html"
 )
 
-// chartLine is one load's GPU time at each of the shares, and the peer's at peerShare if there is one.
+// chartLine is one load's GPU time at each of the shares.
 type chartLine struct {
 	name string
 	got  []float64
-	peer float64
 }
 
 // chart draws a group of bars for each share, with a mark where they should end.
@@ -18,7 +17,7 @@ func chart(lines []chartLine) []byte {
 	const left, base, perPoint, bar, gap = 44.0, 250.0, 2.0, 18.0, 26.0
 	colours := []string{"#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9"}
 	wide := bar * float64(len(lines))
-	right := left + float64(len(shares)+1)*(wide+gap) + gap
+	right := left + float64(len(shares))*(wide+gap) + gap
 	var svg bytes.Buffer
 	text := func(x, y float64, anchor, words string) {
 		fmt.Fprintf(&svg, `<text x="%.0f" y="%.0f" text-anchor="%s">%s</text>`+"\n", x, y, anchor, html.EscapeString(words))
@@ -33,19 +32,13 @@ func chart(lines []chartLine) []byte {
 		box(left, base-percent*perPoint, right-left, 1, "#ddd")
 		text(left-6, base-percent*perPoint+4, "end", fmt.Sprint(percent, "%"))
 	}
-	bars := func(place int, label string, share uint64, value func(chartLine) float64) {
+	for place, share := range shares {
 		x := left + gap + float64(place)*(wide+gap)
 		for i, line := range lines {
-			box(x+float64(i)*bar, base-value(line)*perPoint, bar-2, value(line)*perPoint, colours[i%len(colours)])
+			box(x+float64(i)*bar, base-line.got[place]*perPoint, bar-2, line.got[place]*perPoint, colours[i%len(colours)])
 		}
 		box(x-5, base-float64(share)*perPoint-1, wide+8, 2, "black")
-		text(x+wide/2, base+18, "middle", fmt.Sprint(label, " at ", share, "%"))
-	}
-	for place, share := range shares {
-		bars(place, "gpufence", share, func(l chartLine) float64 { return l.got[place] })
-	}
-	if lines[0].peer > 0 {
-		bars(len(shares), "peer", peerShare, func(l chartLine) float64 { return l.peer })
+		text(x+wide/2, base+18, "middle", fmt.Sprint("a share of ", share, "%"))
 	}
 	for i, line := range lines {
 		x := left + float64(i)*70

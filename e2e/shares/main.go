@@ -26,7 +26,7 @@ func main() {
 	flag.StringVar(&o.peer, "peer", "", "the `path` of another preload library to measure")
 	flag.StringVar(&o.peerEnv, "peer-env", "CUDA_DEVICE_MEMORY_LIMIT=16g CUDA_DEVICE_SM_LIMIT=30 GPU_CORE_UTILIZATION_POLICY=force LIBCUDA_LOG_LEVEL=0", "the `variables` that give the peer 16 GiB and 30%")
 	flag.StringVar(&o.chart, "chart", "", "draw the first table into this SVG `file`")
-	flag.StringVar(&o.only, "run", "", "run only the parts (alone, under, pairs, lend) that match this `pattern`")
+	flag.StringVar(&o.only, "run", "", "run only the parts (alone, under, pairs, lend, peer) that match this `pattern`")
 	flag.DurationVar(&o.window, "window", 10*time.Second, "how long to measure a load alone; the other parts take less")
 	loads := flag.String("loads", "gemm,small,graph,queue,decode", "the `loads` of load.py to run")
 	flag.Parse()
@@ -64,7 +64,7 @@ func run(o options) error {
 	for _, part := range []struct {
 		name string
 		run  func()
-	}{{"alone", b.alone}, {"under", b.underShare}, {"pairs", b.pairs}, {"lend", b.lend}} {
+	}{{"alone", b.alone}, {"under", b.underShare}, {"pairs", b.pairs}, {"lend", b.lend}, {"peer", b.peerAlone}} {
 		if pattern.MatchString(part.name) && b.err() == nil {
 			part.run()
 		}

@@ -12,7 +12,6 @@ import (
 
 const (
 	settle    = 800 * time.Millisecond
-	peerShare = 30
 	deepQueue = "queue" // its steps do not wait for the GPU, so they have no time of their own
 )
 
@@ -53,39 +52,46 @@ func (b *bench) gpuTime(load string, f figures) float64 {
 	return f.rate * alone.card / alone.rate
 }
 
+func (b *bench) cell(load string, f figures) string {
+	return fmt.Sprintf("%.1f (%.0f)", f.card, b.throughput(load, f))
+}
+
 func (b *bench) alone() {
 	table("Alone: GPU time by NVML, and in brackets throughput, in percent (target: within 3 points; 50 ms)",
-		"load", "bare step", "bare", "10%", "30%", "50%", "70%", "slowest step at 30%", "peer at 30%")
+		"load", "bare step", "bare", "10%", "30%", "50%", "70%", "slowest step at 30%")
 	var lines []chartLine
-	rows := map[string][]string{}
-	cell := func(load string, f figures) string { return fmt.Sprintf("%.1f (%.0f)", f.card, b.throughput(load, f)) }
 	for _, load := range b.loads {
 		bare, g, line, stall := b.bare[load], group(b.first.workers[:1]), chartLine{name: load}, ""
-		rows[load] = []string{load, fmt.Sprintf("%.1f ms", 1000/bare.rate), cell(load, bare)}
+		cells := []string{load, fmt.Sprintf("%.1f ms", 1000/bare.rate), b.cell(load, bare)}
 		for i, share := range shares {
 			if b.setShare(b.first, share); i == 0 {
 				g.start(load, 0)
 			}
 			f := b.measure(settle, b.window, g)[0]
-			rows[load], line.got = append(rows[load], cell(load, f)), append(line.got, f.card)
-			b.solo[load] = append(b.solo[load], f)
-			if share == peerShare {
+			cells, line.got, b.solo[load] = append(cells, b.cell(load, f)), append(line.got, f.card), append(b.solo[load], f)
+			if share == 30 {
 				stall = slowest(load, f)
 			}
 		}
 		g.tell("stop")
-		rows[load], lines = append(rows[load], stall), append(lines, line)
-	}
-	for i, load := range b.loads { // last, so that the loads above have no neighbour of late
-		peer := "-"
-		if len(b.withPeer.workers) > 0 {
-			f := b.once(b.withPeer, load, 0, 2*settle, b.brief())
-			peer, lines[i].peer = cell(load, f), f.card
-		}
-		row(append(rows[load], peer)...)
+		row(append(cells, stall)...)
+		lines = append(lines, line)
 	}
 	if b.chart != "" {
 		b.note(os.WriteFile(b.chart, chart(lines), 0o644))
+	}
+}
+
+func (b *bench) peerAlone() {
+	if b.peer == "" {
+		return
+	}
+	if b.note(b.startPeer()); b.err() != nil {
+		return
+	}
+	table("The peer, alone at 30%: GPU time by NVML, and in brackets throughput, in percent", "load", "peer")
+	for _, load := range b.loads {
+		row(load, b.cell(load, b.once(b.withPeer, load, 0, 4*settle, b.brief())))
 	}
 }
 

@@ -40,17 +40,8 @@ func (b *bench) limits(percent uint64) []region.Limit {
 
 // startWorkers starts every process at once. Their shares are changed while they run.
 func (b *bench) startWorkers() error {
-	argv := []string{b.python, b.Path("e2e/shares/load.py")}
+	argv := b.argv()
 	commands := map[*container][]*exec.Cmd{&b.unfenced: {b.Command(argv...)}}
-	if b.peer != "" {
-		env, err := b.PeerEnv(b.card, b.peer, b.peerEnv)
-		if err != nil {
-			return err
-		}
-		cmd := b.Command(argv...)
-		cmd.Env = append(cmd.Env, env...)
-		commands[&b.withPeer] = []*exec.Cmd{cmd}
-	}
 	for c, count := range map[*container]int{&b.first: 4, &b.second: 1, &b.lender: 1} {
 		var err error
 		if c.region, err = b.Store().Create(region.Owner{ID: fmt.Sprintf("%p", c)}, b.limits(100), region.Policy{Lend: c == &b.lender}); err != nil {
@@ -70,19 +61,31 @@ func (b *bench) startWorkers() error {
 				p, err := b.Spawn(cmd)
 				mu.Lock()
 				defer mu.Unlock()
-				switch {
-				case err == nil:
+				if b.note(err); err == nil {
 					c.workers = append(c.workers, p)
-				case c == &b.withPeer:
-					fmt.Printf("The peer did not start: %v\n", err)
-				default:
-					b.note(err)
 				}
 			})
 		}
 	}
 	wg.Wait()
 	return b.err()
+}
+
+func (b *bench) argv() []string { return []string{b.python, b.Path("e2e/shares/load.py")} }
+
+// startPeer is for a quiet moment: HAMi-core tells its own PID by which process is new on the card.
+func (b *bench) startPeer() error {
+	env, err := b.PeerEnv(b.card, b.peer, b.peerEnv)
+	if err != nil {
+		return err
+	}
+	cmd := b.Command(b.argv()...)
+	cmd.Env = append(cmd.Env, env...)
+	p, err := b.Spawn(cmd)
+	if err == nil {
+		b.withPeer.workers = append(b.withPeer.workers, p)
+	}
+	return err
 }
 
 func (b *bench) note(err error) { b.problems = append(b.problems, err) }

@@ -57,7 +57,7 @@ func TestAStoppedContainerLeavesAnExitRecord(t *testing.T) {
 	exits, err := w.Store().Exits()
 	w.ok(err)
 	equal(w, "records", len(exits), 1)
-	equal(w, "the record", exits[0].GPUs[0], region.GPUExit{GPU: sim.UUID(0), Limit: gib, Peak: gib, Refusals: 4, LastRefused: 2 * mib, Reclaimed: gib})
+	equal(w, "the record", exits[0].GPUs[0], region.GPUExit{GPU: sim.UUID(0), Limit: gib, Peak: gib, LastCause: region.CauseLimit, Refusals: 4, LastRefused: 2 * mib, Reclaimed: gib})
 	equal(w, "the daemon has loaded CUDA", strings.Contains(w.output("cat", fmt.Sprintf("/proc/%d/maps", node.Plugin.Cmd.Process.Pid)), "libcuda"), false)
 }
 

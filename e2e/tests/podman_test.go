@@ -153,6 +153,23 @@ func TestPodmanFencesEachRestart(t *testing.T) {
 	})
 }
 
+func TestASetOutlastsPodmansRestart(t *testing.T) {
+	w := newPodman(t, rig.PodmanOptions{})
+	for _, flag := range []string{annotate + "1Gi", limitTo + "1Gi"} {
+		p, listener := w.start(flag, gpu0, "--restart=on-failure:2")
+		owner, err := w.onlyRegion(w.podman.Store()).Owner()
+		w.ok(err)
+		w.set(true, []string{"--state-dir", w.podman.StateDir(), "--memory", "2Gi", owner.Name})
+		for range 2 {
+			p.Kill()
+			p = w.next(listener)
+			w.holds(p, 2*gib)
+		}
+		p.Kill()
+		w.nothingLeft()
+	}
+}
+
 func TestPodmanFencesOnceAtTheLowestLimit(t *testing.T) {
 	eachPodman(t, func(w podmanWorld) {
 		for _, flags := range [][]string{{annotate + "1Gi", limitTo + "2Gi"}, {annotate + "3Gi", limitTo + "1Gi", limitTo + "2Gi"}} {

@@ -74,6 +74,22 @@ func (f *Fencer) Set(ctx context.Context, r region.Region, req request.Request, 
 	return changes, r.SetOwner(owner)
 }
 
+// Resume returns the request of a container that is starting again, with what Set changed in its last run.
+func (f *Fencer) Resume(id string, req request.Request) request.Request {
+	exits, _ := f.Store.ExitsOf(id) // with no record, it gets what it was created with
+	if len(exits) == 0 {
+		return req
+	}
+	last := exits[0].Owner.Origins
+	if set, err := (request.Sources{Memory: last.Memory}).Request(); err == nil && last.Memory.Key == region.SetMemory {
+		req.Memory, req.MemorySource = set.Memory, last.Memory
+	}
+	if set, err := (request.Sources{Compute: last.Compute}).Request(); err == nil && last.Compute.Key == region.SetCompute {
+		req.Compute, req.ComputeSource = set.Compute, last.Compute
+	}
+	return req
+}
+
 // planChanges returns one for each device.
 func planChanges(r region.Region, req request.Request, devices []gpu.Device) ([]Change, error) {
 	limits, err := r.Limits()

@@ -8,6 +8,7 @@ import (
 	"os"
 	"path"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"sync"
 
@@ -104,10 +105,16 @@ func containerOf(spec *specs.Spec, owner region.Owner, req request.Request) fenc
 	return c
 }
 
+// neverReused matches the IDs that podman and Docker make up. With ctr, an ID is a name that can come again.
+var neverReused = regexp.MustCompile(`^[0-9a-f]{64}`)
+
 // admit replaces the region of an earlier start, and leaves none if apply fails.
 func (h *Hooks) admit(ctx context.Context, spec *specs.Spec, c fence.Container, apply func(*fence.Admission) error) error {
 	if err := h.fencer.ReleaseFor(c.Owner.Adapter, c.Owner.ID); err != nil {
 		return err
+	}
+	if neverReused.MatchString(c.Owner.ID) {
+		c.Request = h.fencer.Resume(c.Owner.ID, c.Request)
 	}
 	if wait := h.collecting(); c.Request.Devices.IsNone() {
 		defer wait()

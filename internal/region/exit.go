@@ -8,6 +8,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/gpufence/gpufence/internal/gpu"
@@ -87,13 +88,23 @@ func (s Store) keep(exit *Exit, name string) error {
 }
 
 // Exits returns the records that are kept, newest first.
-func (s Store) Exits() ([]Exit, error) {
+func (s Store) Exits() ([]Exit, error) { return s.exits("") }
+
+// ExitsOf is Exits for one ID.
+func (s Store) ExitsOf(id string) ([]Exit, error) {
+	return s.exits("-" + filepath.Base(s.Region(id).Dir) + ".json")
+}
+
+func (s Store) exits(suffix string) ([]Exit, error) {
 	entries, err := os.ReadDir(s.exitsDir())
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return nil, err
 	}
 	var exits []Exit
 	for _, entry := range slices.Backward(entries) {
+		if !strings.HasSuffix(entry.Name(), suffix) {
+			continue
+		}
 		var exit Exit
 		// A record may be half written, or just pruned.
 		if content, err := os.ReadFile(filepath.Join(s.exitsDir(), entry.Name())); err == nil && json.Unmarshal(content, &exit) == nil {
