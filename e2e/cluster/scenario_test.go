@@ -243,8 +243,9 @@ func (c *cluster) spreads(t *testing.T) {
 	}
 }
 
+// patches is also the step for a node with no RuntimeClass.
 func (c *cluster) patches(t *testing.T) {
-	c.install(t, "containerd.patch=true", "containerd.requirePlugin=true")
+	c.install(t, "containerd.patch=true", "containerd.requirePlugin=true", "runtimeClassName=", "privileged=true")
 	patched, err := os.ReadFile(containerdFile)
 	ok(t, err)
 	contains(t, string(patched), "required_plugins")
