@@ -76,7 +76,7 @@ func newNode(t *testing.T, placement config.Placement, names ...string) *node {
 	for i := range 4 {
 		n.devices = append(n.devices, gpu.Device{Index: i, Minor: i, UUID: uuid(i), Total: 16 * size.GiB, Usable: 16 * size.GiB, NUMANode: i / 2})
 		names = append(names, uuid(len(names)).String())
-		spec.WriteString(fmt.Sprintf("- {name: %q, containerEdits: {deviceNodes: [{path: /dev/nvidia%d}]}}\n", names[i], i))
+		fmt.Fprintf(&spec, "- {name: %q, containerEdits: {deviceNodes: [{path: /dev/nvidia%d}]}}\n", names[i], i)
 	}
 	hook := ocihook.Program{Path: filepath.Join(dir, "hook"), Config: "/a/config.yaml"}
 	n.ok(os.WriteFile(hook.Path, nil, 0o755))
