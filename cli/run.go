@@ -1,7 +1,6 @@
 package main
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -19,7 +18,7 @@ import (
 )
 
 func runCommand() *cli.Command {
-	return &cli.Command{
+	return withSettings(&cli.Command{
 		Name:      "run",
 		Usage:     "run a command under a GPU memory limit and compute share",
 		UsageText: "gpufence run [--memory SIZE] [--compute SHARE] [--milligpu N] [--devices auto] [--] COMMAND [ARG...]",
@@ -30,18 +29,14 @@ func runCommand() *cli.Command {
 			&cli.StringFlag{Name: "compute", OnlyOnce: true, Usage: "a cap on each GPU's time: a `SHARE` such as 30%, or none"},
 			&cli.StringFlag{Name: "milligpu", OnlyOnce: true, Usage: "`N` thousandths of each GPU's memory and time; --memory and --compute override their half"},
 			&cli.StringFlag{Name: "devices", OnlyOnce: true, Usage: "reserve the limits on these `GPUS` and show the command no others: auto, auto:2, indices or UUIDs"},
-			&cli.StringFlag{Name: "config", TakesFile: true, Usage: "the `FILE` that --devices takes placement, memoryOvercommit, cgroupRoot and stateDir from (default: " + config.DefaultPath + ", if it exists)"},
 			&cli.StringFlag{Name: "managed-memory", Value: string(region.ManagedCharge), Usage: "the `POLICY` for cuMemAllocManaged: charge, allow or deny"},
 			&cli.StringFlag{Name: "compute-policy", Value: string(config.Strict), Usage: "the `POLICY` for a share: strict, or lend to use time that nobody else wants"},
 			&cli.BoolFlag{Name: "audit", Usage: "say what would be refused, and refuse nothing"},
 			&cli.StringFlag{Name: "library", TakesFile: true, Usage: "the `PATH` of libgpufence.so (default: beside gpufence, or in lib/gpufence)"},
-			&cli.StringFlag{Name: "state-dir", TakesFile: true, Sources: cli.EnvVars("GPUFENCE_STATE_DIR"), Usage: "the `DIR` for the limit's files, best on a tmpfs (default: per user)"},
 		},
-		StopOnNthArg:    new(1),
-		HideHelpCommand: true,
-		OnUsageError:    usageError,
-		Action:          run,
-	}
+		StopOnNthArg: new(1),
+		Action:       run,
+	})
 }
 
 func run(ctx context.Context, cmd *cli.Command) error {
@@ -89,18 +84,17 @@ func sourcesFrom(cmd *cli.Command) request.Sources {
 	return request.Sources{Memory: flag("memory"), Compute: flag("compute"), Milligpu: flag("milligpu"), Devices: flag("devices")}
 }
 
+// settingsFrom takes only what puts the command among the machine's containers from the configuration.
+// The operator's policies are for containers; a command has flags.
 func settingsFrom(cmd *cli.Command) (config.Config, error) {
 	settings := config.Default()
-	if cmd.IsSet("devices") || cmd.IsSet("config") { // it is placed among the machine's containers
-		machine, err := config.Load(cmd.String("config"))
-		if err != nil {
-			return settings, err
-		}
-		settings.Placement, settings.MemoryOvercommit = machine.Placement, machine.MemoryOvercommit
-		settings.CgroupRoot, settings.StateDir = machine.CgroupRoot, machine.StateDir
+	machine, err := loadSettings(cmd)
+	if err != nil && (cmd.IsSet("devices") || cmd.IsSet("config")) {
+		return settings, err
 	}
+	settings.Placement, settings.MemoryOvercommit = machine.Placement, machine.MemoryOvercommit
+	settings.CgroupRoot, settings.StateDir = machine.CgroupRoot, machine.StateDir
 	settings.Library = cmd.String("library")
-	settings.StateDir = cmp.Or(cmd.String("state-dir"), settings.StateDir)
 	if cmd.Bool("audit") {
 		settings.Mode = config.Audit
 	}

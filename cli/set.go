@@ -1,7 +1,6 @@
 package main
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -10,7 +9,6 @@ import (
 
 	"github.com/urfave/cli/v3"
 
-	"github.com/gpufence/gpufence/internal/config"
 	"github.com/gpufence/gpufence/internal/fence"
 	"github.com/gpufence/gpufence/internal/gpu"
 	"github.com/gpufence/gpufence/internal/region"
@@ -20,7 +18,7 @@ import (
 )
 
 func setCommand() *cli.Command {
-	return &cli.Command{
+	return withSettings(&cli.Command{
 		Name:      "set",
 		Usage:     "change a running container's limits",
 		UsageText: "gpufence set NAME [--memory SIZE] [--compute SHARE] [--force]",
@@ -30,13 +28,9 @@ func setCommand() *cli.Command {
 			&cli.StringFlag{Name: "memory", OnlyOnce: true, Usage: "the limit on each GPU: a `SIZE` such as 4Gi, 25% or none"},
 			&cli.StringFlag{Name: "compute", OnlyOnce: true, Usage: "a cap on each GPU's time: a `SHARE` such as 30%, or none"},
 			&cli.BoolFlag{Name: "force", Usage: "go below what it holds now, which it keeps, or above what kubelet granted"},
-			&cli.StringFlag{Name: "config", TakesFile: true, Usage: "the configuration `FILE` (default: " + config.DefaultPath + ", if it exists)"},
-			&cli.StringFlag{Name: "state-dir", TakesFile: true, Sources: cli.EnvVars("GPUFENCE_STATE_DIR"), Usage: "the `DIR` of the limits' files (default: the configuration's)"},
 		},
-		HideHelpCommand: true,
-		OnUsageError:    usageError,
-		Action:          setLimits,
-	}
+		Action: setLimits,
+	})
 }
 
 func setLimits(ctx context.Context, cmd *cli.Command) error {
@@ -54,11 +48,10 @@ func setLimits(ctx context.Context, cmd *cli.Command) error {
 	if err != nil {
 		return err
 	}
-	settings, err := config.Load(cmd.String("config"))
+	settings, err := loadSettings(cmd)
 	if err != nil {
 		return err
 	}
-	settings.StateDir = cmp.Or(cmd.String("state-dir"), settings.StateDir)
 	node := gpu.NewNode(settings.NVMLLibrary)
 	fencer, err := fence.New(settings, node.Devices)
 	if err != nil {
@@ -106,7 +99,7 @@ func caveats(r region.Region, changes []fence.Change) (notes []string) {
 		return notes
 	}
 	if slices.ContainsFunc(changes, func(c fence.Change) bool { return c.From.Memory != c.To.Memory }) {
-		notes = append(notes, "allocations follow at once, but running processes may still give the old size as the card's: cuDeviceTotalMem and PyTorch read it once")
+		notes = append(notes, "allocations follow at once, but running processes may still give the old size as the card's: CUDA reads it once")
 	}
 	if slices.ContainsFunc(changes, func(c fence.Change) bool { return c.From.Compute == 0 && c.To.Compute != 0 }) {
 		notes = append(notes, "processes that started with no compute share stay uncapped; restart them to hold them to it")

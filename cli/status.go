@@ -1,7 +1,6 @@
 package main
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -10,7 +9,6 @@ import (
 
 	"github.com/urfave/cli/v3"
 
-	"github.com/gpufence/gpufence/internal/config"
 	"github.com/gpufence/gpufence/internal/gpu"
 	"github.com/gpufence/gpufence/internal/region"
 	"github.com/gpufence/gpufence/internal/status"
@@ -24,20 +22,14 @@ const (
 )
 
 func statusCommand(cmd *cli.Command, action func(context.Context, *cli.Command, *status.Reader) error) *cli.Command {
-	cmd.Flags = append(cmd.Flags,
-		&cli.StringFlag{Name: "config", TakesFile: true, Usage: "the configuration `FILE` (default: " + config.DefaultPath + ", if it exists)"},
-		&cli.StringFlag{Name: "state-dir", TakesFile: true, Sources: cli.EnvVars("GPUFENCE_STATE_DIR"), Usage: "the `DIR` of the containers' files (default: the configuration's)"},
-	)
-	cmd.HideHelpCommand, cmd.OnUsageError = true, usageError
 	cmd.Action = func(ctx context.Context, cmd *cli.Command) error {
 		if cmd.ArgsUsage == "" && cmd.Args().Present() {
 			return usageError(ctx, cmd, fmt.Errorf("unexpected argument %q", cmd.Args().First()), true)
 		}
-		settings, err := config.Load(cmd.String("config"))
+		settings, err := loadSettings(cmd)
 		if err != nil {
 			return err
 		}
-		settings.StateDir = cmp.Or(cmd.String("state-dir"), settings.StateDir)
 		if region.IsRootless() && settings.StateDir == region.DefaultStateDir() {
 			fmt.Fprintln(os.Stderr, "gpufence: this covers your own containers and commands; run it as root for the machine's")
 		}
@@ -47,7 +39,7 @@ func statusCommand(cmd *cli.Command, action func(context.Context, *cli.Command, 
 		}
 		return action(ctx, cmd, reader)
 	}
-	return cmd
+	return withSettings(cmd)
 }
 
 func jsonFlag() cli.Flag {

@@ -21,7 +21,8 @@ install: $(if $(shell command -v go),$(SHIPPED),$(filter-out $(wildcard $(SHIPPE
 	install -D -m 755 -t $(TOP)/bin $(PROGRAMS:%=bin/%)
 	install -D -m 644 -t $(TOP)/lib/gpufence bin/libgpufence.so
 	install -D -m 644 -t $(TOP)/share/doc/gpufence LICENSE README.md
-	install -D -m 644 -t $(TOP)/share/doc/gpufence/docs docs/*.md
+	install -D -m 644 -t $(TOP)/share/doc/gpufence/docs docs/*.md docs/*.svg
+	install -D -m 644 -t $(TOP)/share/doc/gpufence/deploy/monitoring deploy/monitoring/alerts.yaml deploy/monitoring/dashboard.json
 	find configs -type f -exec install -D -m 644 {} $(TOP)/share/doc/gpufence/{} \;
 	sed "s|@BINDIR@|$$GPUFENCE_PREFIX/bin|" deploy/gpufence-nri.service | $(call put,lib/systemd/system/gpufence-nri.service)
 	$(call completion,bash,share/bash-completion/completions/gpufence)

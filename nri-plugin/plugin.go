@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"sync"
 	"time"
@@ -14,6 +15,7 @@ import (
 	"github.com/gpufence/gpufence/internal/fence"
 	"github.com/gpufence/gpufence/internal/gpu"
 	"github.com/gpufence/gpufence/internal/monitor"
+	"github.com/gpufence/gpufence/internal/request"
 	"github.com/gpufence/gpufence/internal/size"
 	"github.com/gpufence/gpufence/internal/status"
 	"github.com/gpufence/gpufence/internal/warden"
@@ -49,6 +51,9 @@ var _ interface {
 } = (*plugin)(nil)
 
 func (p *plugin) configure(settings config.Config) (err error) {
+	if p.launched && settings.DevicePlugin {
+		return errors.New("devicePlugin needs a gpufence-nri that runs by itself; turn it off, or start the plugin as a service")
+	}
 	if err := configureLogging(settings); err != nil {
 		return err
 	}
@@ -142,7 +147,7 @@ func (p *plugin) CreateContainer(ctx context.Context, pod *api.PodSandbox, conta
 	result = monitor.Fenced
 	p.warden.Track(warden.Container{Container: workload, Fenced: true})
 	for _, limit := range admission.Limits {
-		log.WithFields(logrus.Fields{"gpu": limit.GPU.String(), "limit": size.Format(limit.Memory)}).Info("fenced")
+		log.WithFields(logrus.Fields{"gpu": limit.GPU.String(), "limit": size.Format(limit.Memory), "share": request.FormatCompute(limit.Compute)}).Info("fenced")
 	}
 	adjust := adjustment(admission.Edits)
 	log.WithField("took", time.Since(start)).Debug("answered")

@@ -24,7 +24,6 @@ import (
 )
 
 const (
-	commandAdapter = "run"
 	cudaDevicesEnv = "CUDA_VISIBLE_DEVICES"
 	notInPreload   = " :$" // the loader splits at the first two and expands the last
 	// settleTime covers the moment between making a command's region and locking it.
@@ -54,7 +53,7 @@ func (f *Fencer) admitCommand(ctx context.Context, name string, req request.Requ
 		return nil, errors.New("this process is already fenced, and fences do not nest; change the outer limit instead")
 	}
 	// The ID is a secret: anyone who knows it can reach the ledger, as the command must after setuid.
-	owner := region.Owner{ID: "run-" + strings.ToLower(rand.Text()), Name: name, Adapter: commandAdapter, Origins: originsOf(req)}
+	owner := region.Owner{ID: "run-" + strings.ToLower(rand.Text()), Name: name, Adapter: region.CommandAdapter, Origins: region.OriginsOf(req)}
 	if strings.ContainsAny(f.Store.Region(owner.ID).Dir, notInPreload) {
 		return nil, fmt.Errorf("LD_PRELOAD cannot hold a path under %q; choose a state directory with no space, colon or $", f.config.StateDir)
 	}
@@ -130,7 +129,8 @@ func removeIfIdle(store region.Store, r region.Region) error {
 	if usage, err := r.Usage(); err == nil && usage.Processes > 0 || isNamedByAProcess(r) {
 		return nil
 	}
-	return store.Remove(r)
+	_, err := store.Retire(r)
+	return err
 }
 
 // isNamedByAProcess finds background jobs that have yet to use the GPU.
@@ -152,7 +152,7 @@ func (f *Fencer) collectCommands() {
 	_ = f.Store.RemoveScratch()
 	regions, _ := f.Store.List()
 	for _, r := range regions {
-		if owner, err := r.Owner(); err != nil || owner.Adapter != commandAdapter || isSettling(r) {
+		if owner, err := r.Owner(); err != nil || owner.Adapter != region.CommandAdapter || isSettling(r) {
 			continue
 		}
 		if lock, err := lockRegion(r); err == nil {

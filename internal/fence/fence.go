@@ -114,6 +114,9 @@ func (f *Fencer) Admit(ctx context.Context, c Container) (*Admission, error) {
 
 func (f *Fencer) admit(ctx context.Context, c Container) (_ *Admission, err error) {
 	how := cmp.Or(c.Request.Injection, f.config.Injection)
+	if c.Ceiling.Granted { // env -i must not shed what kubelet has sold
+		how = request.InjectFile
+	}
 	if err := cmp.Or(inject.CheckStacking(c.Mounts, c.Env), inject.CheckMounts(c.Mounts, how)); err != nil {
 		return nil, err
 	}
@@ -121,7 +124,7 @@ func (f *Fencer) admit(ctx context.Context, c Container) (_ *Admission, err erro
 		p       placed
 		catalog *inject.Catalog
 	)
-	if c.Owner.Origins = originsOf(c.Request); c.Request.Devices.IsNone() {
+	if c.Owner.Origins = region.OriginsOf(c.Request); c.Request.Devices.IsNone() {
 		p, err = f.keep(ctx, c)
 	} else {
 		p, catalog, err = f.grant(ctx, c)
@@ -157,14 +160,6 @@ func (f *Fencer) edits(p placed, how request.Injection, env []string) (edits inj
 	edits = fence.Container(how, env)
 	edits.Env = append(edits.Env, f.weights(p)...)
 	return edits, library.Place(fence.PreloadList, []byte(inject.PreloadList), 0o444)
-}
-
-func originsOf(req request.Request) region.Origins {
-	origins := region.Origins{Memory: req.MemorySource, Compute: req.ComputeSource, Devices: req.DevicesSource}
-	if req.Granted {
-		origins.Grant = req.Source
-	}
-	return origins
 }
 
 // Limits works out the limits on the GPUs that a container has, and changes nothing.

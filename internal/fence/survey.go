@@ -92,7 +92,7 @@ type processes struct {
 
 func (p processes) of(r region.Region) func(pid int) bool {
 	owner, _ := r.Owner() // nobody's, if it has just gone
-	if owner.Adapter == commandAdapter {
+	if owner.Adapter == region.CommandAdapter {
 		return func(pid int) bool { return p.read(pid, "environ", regionIn) == r.Dir }
 	}
 	pids, _ := p.cgroups.Procs(owner.Cgroup)

@@ -2,14 +2,15 @@ package ocihook
 
 import (
 	"context"
+	"crypto/sha256"
 	"errors"
 	"fmt"
 	"io"
 	"os"
 	"path"
 	"path/filepath"
-	"regexp"
 	"slices"
+	"strings"
 	"sync"
 
 	specs "github.com/opencontainers/runtime-spec/specs-go"
@@ -105,15 +106,17 @@ func containerOf(spec *specs.Spec, owner region.Owner, req request.Request) fenc
 	return c
 }
 
-// neverReused matches the IDs that podman and Docker make up. With ctr, an ID is a name that can come again.
-var neverReused = regexp.MustCompile(`^[0-9a-f]{64}`)
+// isNeverReused is true of the IDs that podman and Docker make up. With ctr, an ID is a name that can come again.
+func isNeverReused(id string) bool {
+	return len(id)-len(strings.TrimLeft(id, "0123456789abcdef")) == 2*sha256.Size
+}
 
 // admit replaces the region of an earlier start, and leaves none if apply fails.
 func (h *Hooks) admit(ctx context.Context, spec *specs.Spec, c fence.Container, apply func(*fence.Admission) error) error {
 	if err := h.fencer.ReleaseFor(c.Owner.Adapter, c.Owner.ID); err != nil {
 		return err
 	}
-	if neverReused.MatchString(c.Owner.ID) {
+	if isNeverReused(c.Owner.ID) {
 		c.Request = h.fencer.Resume(c.Owner.ID, c.Request)
 	}
 	if wait := h.collecting(); c.Request.Devices.IsNone() {

@@ -10,6 +10,9 @@ import (
 
 const ownerFile = "owner.json"
 
+// CommandAdapter is the Adapter of a command that runs outside any container, and so has no cgroup.
+const CommandAdapter = "run"
+
 // Owner says whose a region is. The container cannot see it.
 type Owner struct {
 	ID      string  `json:"id"`
@@ -28,6 +31,15 @@ type Origins struct {
 	Compute request.Source `json:"compute,omitzero"`
 	Devices request.Source `json:"devices,omitzero"` // no Key: the workload came with its GPUs
 	Grant   request.Source `json:"grant,omitzero"`   // the milligpu that kubelet gave, which is a ceiling
+}
+
+// OriginsOf returns those of a request as it was made.
+func OriginsOf(req request.Request) Origins {
+	origins := Origins{Memory: req.MemorySource, Compute: req.ComputeSource, Devices: req.DevicesSource}
+	if req.Granted {
+		origins.Grant = req.Source
+	}
+	return origins
 }
 
 // The keys of values that `gpufence set` wrote.

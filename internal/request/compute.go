@@ -11,9 +11,12 @@ import (
 // WholeGPU is one GPU in thousandths, the unit of compute shares and of milligpu.
 const WholeGPU = 1000
 
-const mostGPUs = 32 // that the driver attaches
+const (
+	mostGPUs   = 32 // that the driver attaches
+	mostDigits = 18
+)
 
-var decimal = regexp.MustCompile(`^([0-9]{1,9}(?:\.[0-9]{1,9})?|\.[0-9]{1,9})[\t\p{Zs}]*(%|m)?$`)
+var decimal = regexp.MustCompile(`^([0-9]+(?:\.[0-9]+)?|\.[0-9]+)[\t\p{Zs}]*(%|m)?$`)
 
 // ParseCompute reads a share of a GPU's time, such as 30% or 12.5%, as thousandths. none is 0.
 func ParseCompute(text string) (uint64, error) {
@@ -68,7 +71,7 @@ func parseDecimal(text, complaint string) (number float64, unit string, err erro
 		return -1, "", nil
 	}
 	match := decimal.FindStringSubmatch(text)
-	if match == nil {
+	if match == nil || len(match[1]) > mostDigits {
 		return 0, "", errors.New(complaint)
 	}
 	number, err = strconv.ParseFloat(match[1], 64)

@@ -34,10 +34,14 @@ type Size struct {
 // IsNone reports whether s sets no limit.
 func (s Size) IsNone() bool { return s == Size{} }
 
-const prefixes = "KMGT"
+const (
+	prefixes   = "KMGT"
+	mostDigits = 40
+)
 
 var (
-	syntax = regexp.MustCompile(`^([0-9]{1,20}(?:\.[0-9]{1,20})?|\.[0-9]{1,20})[\t\p{Zs}]*([A-Za-z]{0,3}|%)$`)
+	// Counted repeats would take half a millisecond to compile, in every hook.
+	syntax = regexp.MustCompile(`^([0-9]+(?:\.[0-9]+)?|\.[0-9]+)[\t\p{Zs}]*([A-Za-z]{0,3}|%)$`)
 
 	errSyntax = errors.New("not a size; write a number and a unit (4Gi, 512Mi, 1.5Gi), a share of the card (25%) or none")
 	errZero   = errors.New("a limit of zero would refuse every allocation; write a size such as 4Gi, or none for no limit")
@@ -51,7 +55,7 @@ func Parse(text string) (Size, error) {
 		return Size{}, nil
 	}
 	match := syntax.FindStringSubmatch(text)
-	if match == nil {
+	if match == nil || len(match[1]) > mostDigits {
 		return Size{}, errSyntax
 	}
 	digits, unit := match[1], match[2]

@@ -18,8 +18,6 @@ import (
 	"github.com/gpufence/gpufence/internal/size"
 )
 
-const commandAdapter = "run"
-
 // GPUs is the driver, as gpu.Node gives it.
 type GPUs interface {
 	Memories
@@ -152,7 +150,7 @@ func (p *pass) addRegion(fence region.Region) {
 
 // readLedger reads the slots of a command, which has no cgroup to find its processes by.
 func readLedger(fence region.Region, owner region.Owner, limits []region.Limit) (*region.Usage, error) {
-	if owner.Adapter == commandAdapter {
+	if owner.Adapter == region.CommandAdapter {
 		usage, err := fence.UsageBySlot()
 		return &usage, err
 	}
@@ -193,7 +191,7 @@ func isHooked(owner, missed region.Owner) bool {
 
 // pidsOf returns nil if the processes cannot be found.
 func (p *pass) pidsOf(owner region.Owner, ledger *region.Usage) []int {
-	if owner.Adapter == commandAdapter && ledger != nil { // it shares our PID namespace
+	if owner.Adapter == region.CommandAdapter && ledger != nil { // it shares our PID namespace
 		pids := []int{}
 		for _, slot := range ledger.Slots {
 			pids = append(pids, slot.PID)

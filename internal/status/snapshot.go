@@ -118,7 +118,7 @@ func newContainer(owner region.Owner, state State) Container {
 }
 
 // IsCommand reports whether this is a command under gpufence run, and no container.
-func (c Container) IsCommand() bool { return c.Adapter == commandAdapter }
+func (c Container) IsCommand() bool { return c.Adapter == region.CommandAdapter }
 
 // note adds the findings that are news.
 func (c *Container) note(findings ...Finding) {

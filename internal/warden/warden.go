@@ -51,7 +51,7 @@ func (t *tracked) isRunning() bool { return t.Running && t.stoppedAt.IsZero() }
 func (t *tracked) owner() region.Owner {
 	owner := t.Owner
 	if !t.Fenced {
-		owner.Origins = region.Origins{Memory: t.Request.MemorySource, Compute: t.Request.ComputeSource}
+		owner.Origins = region.OriginsOf(t.Request)
 	}
 	return owner
 }

@@ -162,7 +162,10 @@ API int cuMemGetInfo_v2(uint64_t *free_bytes, uint64_t *total) {
     struct sizes sizes;
     TRY(result_of(client_sizes(&cuda.client, context->gpu, &sizes)));
     *free_bytes = sizes.free;
-    *total = sizes.heap;
+    for (int device = 0; device < cuda.count; device++) { // the real library asks only once too
+        if (cuda.devices[device].gpu == context->gpu)
+            *total = cuda.devices[device].total;
+    }
     return SUCCESS;
 }
 
