@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"crypto/sha256"
 	"errors"
 	"fmt"
 	"os"
@@ -51,7 +52,7 @@ func underStandIn(r *rig.Rig, _ *sim.Simulator, containers int) (*rig.Job, error
 
 	pod := &api.PodSandbox{Id: "pod", Name: "pod", Annotations: limited}
 	for i := 0; i < containers && err == nil; i++ {
-		id := fmt.Sprintf("%064x", i)
+		id := fmt.Sprintf("%x", sha256.Sum256(fmt.Append(nil, i)))
 		if err = makeCgroup(filepath.Join(cgroups, id), 1<<22+i); err != nil {
 			break
 		}

@@ -15,6 +15,8 @@ import (
 	"github.com/containerd/cgroups/v3/cgroup1"
 	"github.com/containerd/cgroups/v3/cgroup2"
 	"golang.org/x/sys/unix"
+
+	"github.com/gpufence/gpufence/internal/rawfile"
 )
 
 // Tree is a machine's cgroups. Its methods name a group as the OCI spec's cgroupsPath does.
@@ -119,7 +121,7 @@ func listLeaf(dir string) (pids []int, ok bool) {
 	if unix.Stat(dir, &stat) != nil || stat.Nlink != 2 {
 		return nil, false
 	}
-	content, err := os.ReadFile(filepath.Join(dir, "cgroup.procs"))
+	content, err := rawfile.Read(filepath.Join(dir, "cgroup.procs"))
 	for field := range strings.FieldsSeq(string(content)) {
 		pid, err := strconv.Atoi(field)
 		if err != nil {

@@ -87,7 +87,7 @@ func (c collector) Collect(metrics chan<- prometheus.Metric) {
 		}
 	}
 	counts := map[status.State]float64{status.StateFenced: 0, status.StateAudit: 0, status.StateUnfenced: 0}
-	ids, names := map[string]bool{}, map[string]bool{}
+	ids, names := map[string]int{}, map[string]bool{}
 	for _, container := range now.Containers {
 		if container.State == status.StateEnded {
 			continue
@@ -95,10 +95,9 @@ func (c collector) Collect(metrics chan<- prometheus.Metric) {
 		counts[container.State]++
 		// Two series with the same labels would fail the whole scrape.
 		id := status.Text(status.ShortID(container.ID))
-		for ids[id] {
-			id += "+"
+		for ids[id]++; ids[id] > 1; ids[id]++ {
+			id += "+" + strconv.Itoa(ids[id])
 		}
-		ids[id] = true
 		name := splitName(container)
 		node.with(id).with(name...).putContainer(container)
 		if key := strings.Join(name, "/"); c.hami && name[1] != "" && !names[key] {

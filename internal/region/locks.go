@@ -2,10 +2,11 @@ package region
 
 import (
 	"errors"
-	"os"
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/gpufence/gpufence/internal/rawfile"
 )
 
 const (
@@ -20,7 +21,7 @@ var errTooManyLocks = errors.New("it has too many byte locks to be read in time;
 // prober tests a ledger's slots in order, on one thread. For each test the kernel walks all of the
 // file's locks, and a container can take any number.
 type prober struct {
-	file  *os.File
+	file  rawfile.File
 	start time.Duration
 	err   error // set once the budget is spent
 }
@@ -33,7 +34,7 @@ func (p *prober) isLocked(slot int) bool {
 		p.err = errTooManyLocks
 	}
 	lock := unix.Flock_t{Type: unix.F_WRLCK, Start: int64(slot), Len: 1}
-	return p.err != nil || unix.FcntlFlock(p.file.Fd(), unix.F_OFD_GETLK, &lock) != nil || lock.Type != unix.F_UNLCK
+	return p.err != nil || unix.FcntlFlock(uintptr(p.file), unix.F_OFD_GETLK, &lock) != nil || lock.Type != unix.F_UNLCK
 }
 
 func threadTime() time.Duration {

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 
+	"github.com/gpufence/gpufence/internal/rawfile"
 	"github.com/gpufence/gpufence/internal/request"
 )
 
@@ -51,7 +52,7 @@ const (
 // Owner reads whose the region is.
 func (r Region) Owner() (Owner, error) {
 	var owner Owner
-	content, err := os.ReadFile(r.Path(ownerFile))
+	content, err := rawfile.Read(r.Path(ownerFile))
 	if err != nil {
 		return Owner{}, err
 	}

@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gpufence/gpufence/internal/gpu"
+	"github.com/gpufence/gpufence/internal/rawfile"
 )
 
 // Region is the directory that holds one container's files.
@@ -58,15 +59,21 @@ func (r Region) Path(file string) string { return filepath.Join(r.Dir, file) }
 
 // Limits reads the region's limits.
 func (r Region) Limits() ([]Limit, error) {
+	list, _, err := r.LimitsAndAudit()
+	return list, err
+}
+
+// LimitsAndAudit is Limits and IsAudited in one reading.
+func (r Region) LimitsAndAudit() (list []Limit, audited bool, err error) {
 	stored, err := r.readLimits()
 	if err != nil {
-		return nil, err
+		return nil, false, err
 	}
-	list := make([]Limit, stored.Header.GPUCount)
+	list = make([]Limit, stored.Header.GPUCount)
 	for i := range list {
 		list[i] = Limit{GPU: stored.GPUs[i].UUID, Memory: stored.GPUs[i].Memory, Compute: stored.GPUs[i].Compute}
 	}
-	return list, nil
+	return list, stored.Audit != 0, nil
 }
 
 // SetLimits changes the limits under running processes. The GPUs must be the region's own.
@@ -100,13 +107,13 @@ func (r Region) SetLimits(list []Limit) error {
 
 // IsAudited reports whether the region was made to refuse nothing.
 func (r Region) IsAudited() bool {
-	stored, err := r.readLimits()
-	return err == nil && stored.Audit != 0
+	_, audited, _ := r.LimitsAndAudit() // an unreadable one is not
+	return audited
 }
 
 func (r Region) readLimits() (*limits, error) {
 	path := r.Path(LimitsFile)
-	file, err := open(path, os.O_RDONLY)
+	file, err := rawfile.Open(path)
 	if err != nil {
 		return nil, err
 	}

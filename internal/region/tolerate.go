@@ -2,10 +2,10 @@ package region
 
 import (
 	"encoding/json"
-	"os"
 	"slices"
 
 	"github.com/gpufence/gpufence/internal/gpu"
+	"github.com/gpufence/gpufence/internal/rawfile"
 )
 
 const toleratedFile = "tolerated.json"
@@ -19,7 +19,7 @@ const toleratedFile = "tolerated.json"
 // failed open. The container cannot see or change the record.
 func (r Region) Tolerated(limits []Limit) []Limit {
 	var bytes map[gpu.UUID]uint64
-	content, err := os.ReadFile(r.Path(toleratedFile))
+	content, err := rawfile.Read(r.Path(toleratedFile))
 	if err != nil || json.Unmarshal(content, &bytes) != nil {
 		return limits
 	}

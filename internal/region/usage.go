@@ -8,9 +8,12 @@ import (
 	"math/bits"
 	"os"
 	"runtime"
+	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/gpufence/gpufence/internal/rawfile"
 )
 
 // Usage is what a container's ledger says. The container can write anything there, so it is fit
@@ -67,7 +70,7 @@ func (r Region) Usage() (Usage, error) {
 func (r Region) UsageOf(list []Limit) (Usage, error) { return r.usage(list, false) }
 
 func (r Region) usage(list []Limit, bySlot bool) (Usage, error) {
-	file, err := open(r.Path(LedgerFile), os.O_RDONLY)
+	file, err := rawfile.Open(r.Path(LedgerFile))
 	if err != nil {
 		return Usage{}, err
 	}
@@ -77,7 +80,7 @@ func (r Region) usage(list []Limit, bySlot bool) (Usage, error) {
 	locks := prober{file: file}
 	usage, err := readLedger(file, list, locks.isLocked, bySlot)
 	if err = cmp.Or(err, locks.err); err != nil {
-		return Usage{}, fmt.Errorf("read %q: %w", file.Name(), err)
+		return Usage{}, fmt.Errorf("read %q: %w", r.Path(LedgerFile), err)
 	}
 	return usage, nil
 }
@@ -99,6 +102,9 @@ func (r Region) CutBack() error {
 	defer file.Close()
 	return file.Truncate(ledgerSize)
 }
+
+// scratch saves a sweep from allocating 36 KiB for each container.
+var scratch = sync.Pool{New: func() any { return new(gpuLedger) }}
 
 func readLedger(file io.ReaderAt, list []Limit, isAlive func(slot int) bool, bySlot bool) (Usage, error) {
 	var top struct { // how a ledger starts
@@ -125,8 +131,9 @@ func readLedger(file io.ReaderAt, list []Limit, isAlive func(slot int) bool, byS
 		}
 	}
 
-	var stored gpuLedger
-	used := bytesOf(&stored)[:accountsOffset+int64(len(alive))*accountSize]
+	stored, _ := scratch.Get().(*gpuLedger) // what is not read into it is not used
+	defer scratch.Put(stored)
+	used := bytesOf(stored)[:accountsOffset+int64(len(alive))*accountSize]
 	for i, limit := range list {
 		if _, err := file.ReadAt(used, gpusOffset+int64(i)*gpuLedgerSize); err != nil {
 			return Usage{}, fmt.Errorf("truncated: %w", err)

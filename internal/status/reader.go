@@ -98,7 +98,7 @@ type pass struct {
 }
 
 func (p *pass) addRegion(fence region.Region) {
-	limits, unreadable := fence.Limits()
+	limits, audited, unreadable := fence.LimitsAndAudit()
 	owner, err := fence.Owner()
 	if err != nil { // it has just been released
 		return
@@ -111,7 +111,7 @@ func (p *pass) addRegion(fence region.Region) {
 		return
 	}
 	c := newContainer(owner, StateFenced)
-	if fence.IsAudited() {
+	if audited {
 		c.State = StateAudit
 	}
 	for _, limit := range limits {
