@@ -94,6 +94,7 @@ func settingsFrom(cmd *cli.Command) (config.Config, error) {
 	}
 	settings.Placement, settings.MemoryOvercommit = machine.Placement, machine.MemoryOvercommit
 	settings.CgroupRoot, settings.StateDir = machine.CgroupRoot, machine.StateDir
+	settings.NVMLLibrary = machine.NVMLLibrary
 	settings.Library = cmd.String("library")
 	if cmd.Bool("audit") {
 		settings.Mode = config.Audit
@@ -115,7 +116,7 @@ func admitCommand(ctx context.Context, settings config.Config, name string, req 
 		}
 	}()
 	fencer, err := fence.New(settings, func(context.Context) (_ []gpu.Device, err error) {
-		if driver, err = gpu.Open(""); err != nil {
+		if driver, err = gpu.Open(settings.NVMLLibrary); err != nil {
 			return nil, err
 		}
 		return driver.Devices()

@@ -65,7 +65,7 @@ func TestTheManualsCommandsHaveTheirFlags(t *testing.T) {
 func TestTheManualsAnnotationsAndSettingsAreValid(t *testing.T) {
 	w := newWorld(t)
 	for _, example := range w.examples(`(?m)(?:^ +|--annotation )([a-z]+\.gpufence\.io[/.a-z]*)(?:: |=)"?([^\s"]+)`) {
-		_, err := request.Annotations{Name: "trainer", Pod: map[string]string{example[0]: example[1]}}.Request()
+		_, err := request.Annotations{Name: "trainer", Container: map[string]string{example[0]: example[1]}}.Request()
 		equal(w, example[0]+"="+example[1]+" is refused", err != nil, example[1] == "4096") // the example of a refusal
 	}
 	for _, example := range w.examples("`((?:mode|overLimit|computePolicy|placement|compat|devicePlugin): [^`]+)`") {

@@ -260,3 +260,22 @@ func TestRunWithDevices(t *testing.T) {
 	output, _ = w.run(run("--devices", "2", "env"))
 	w.contains(output, "CUDA_VISIBLE_DEVICES="+sim.UUID(2).String(), "GPUFENCE_COMPUTE_LIMIT=100%")
 }
+
+func TestARunIsCountedOnceWhateverItsTitleAndNotAfterItsEnd(t *testing.T) {
+	w := newWorld(t)
+	run := func(milligpu string, argv ...string) []string {
+		return append([]string{w.Path("bin/gpufence"), "run", "--config", w.write("empty.yaml", ""), "--devices", "auto", "--milligpu", milligpu}, argv...)
+	}
+	p := w.spawn(w.Command(run("500", w.Probe())...))
+	fillCard(p.Probe, 0)
+	p.Try("memset", p.Try("getenv", region.Env).Value-1, ' ', 1) // as setproctitle does to all of them
+	w.output(run("500", "true")...)
+
+	p.Kill()
+	p.Job.Stop(os.Kill) // it may or may not have cleaned up
+	killed := w.spawn(w.Command(run("1000", w.Probe())...))
+	killed.Job.Stop(os.Kill)
+	killed.Kill()
+	_, status := w.run(w.Command(w.Path("bin/gpufence"), "set", "--config", w.File("empty.yaml"), "--memory", "1Gi", "probe"))
+	equal(w, "set found a command that had ended, and regions", fmt.Sprint(status == 0, len(w.regions())), "false 0")
+}

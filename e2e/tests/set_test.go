@@ -31,7 +31,7 @@ func TestSetResizesARunningContainer(t *testing.T) {
 	p, c := w.container(node, limited("2Gi"))
 	_, neighbour := w.container(node, limited("8Gi"))
 	w.holds(p, 2*gib)
-	w.set(true, []string{c.ID[:12], "--memory", "4Gi"}, "memory 2Gi -> 4Gi", "PyTorch")
+	w.set(true, []string{c.ID[:12], "--memory", "4Gi"}, "memory 2Gi -> 4Gi", "CUDA reads it once")
 	node.Plugin.Stop(syscall.SIGKILL)
 	w.ok(node.StartPlugin())
 	extra := p.Must("cuMemAlloc_v2", out, 2*gib)

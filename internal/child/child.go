@@ -2,6 +2,7 @@
 package child
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -57,7 +58,7 @@ func (signals Signals) Run(argv, env []string) (int, error) {
 		if errors.Is(err, exec.ErrNotFound) || errors.Is(err, fs.ErrNotExist) {
 			status = StatusNotFound
 		}
-		return status, fmt.Errorf("run %q: %w", argv[0], errors.Unwrap(err))
+		return status, fmt.Errorf("run %q: %w", argv[0], cmp.Or(errors.Unwrap(err), err))
 	}
 	early := len(signals) // the command was not there to get these from the terminal
 	done := make(chan error)

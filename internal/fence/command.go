@@ -24,6 +24,7 @@ import (
 )
 
 const (
+	commandPrefix  = "run-" // of its ID
 	cudaDevicesEnv = "CUDA_VISIBLE_DEVICES"
 	notInPreload   = " :$" // the loader splits at the first two and expands the last
 	// settleTime covers the moment between making a command's region and locking it.
@@ -53,7 +54,7 @@ func (f *Fencer) admitCommand(ctx context.Context, name string, req request.Requ
 		return nil, errors.New("this process is already fenced, and fences do not nest; change the outer limit instead")
 	}
 	// The ID is a secret: anyone who knows it can reach the ledger, as the command must after setuid.
-	owner := region.Owner{ID: "run-" + strings.ToLower(rand.Text()), Name: name, Adapter: region.CommandAdapter, Origins: region.OriginsOf(req)}
+	owner := region.Owner{ID: commandPrefix + strings.ToLower(rand.Text()), Name: name, Adapter: region.CommandAdapter, Origins: region.OriginsOf(req)}
 	if strings.ContainsAny(f.Store.Region(owner.ID).Dir, notInPreload) {
 		return nil, fmt.Errorf("LD_PRELOAD cannot hold a path under %q; choose a state directory with no space, colon or $", f.config.StateDir)
 	}
@@ -152,6 +153,9 @@ func (f *Fencer) collectCommands() {
 	_ = f.Store.RemoveScratch()
 	regions, _ := f.Store.List()
 	for _, r := range regions {
+		if !strings.HasPrefix(filepath.Base(r.Dir), commandPrefix) {
+			continue
+		}
 		if owner, err := r.Owner(); err != nil || owner.Adapter != region.CommandAdapter || isSettling(r) {
 			continue
 		}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 
 	"github.com/gpufence/gpufence/internal/gpu"
@@ -40,6 +41,9 @@ func (f *Fencer) Set(ctx context.Context, r region.Region, req request.Request, 
 	owner, err := r.Owner()
 	if err != nil {
 		return nil, err
+	}
+	if req.MemorySource.Key != "" && req.Memory.IsNone() && owner.Origins.Devices.Key != "" {
+		return nil, errors.New("its limit is its reservation on the GPU that it was given, so it must have one; write 100% for all of the card")
 	}
 	changes, err := planChanges(r, req, devices)
 	if err != nil {
@@ -80,12 +84,21 @@ func (f *Fencer) Resume(id string, req request.Request) request.Request {
 	if len(exits) == 0 {
 		return req
 	}
-	last := exits[0].Owner.Origins
+	last, byIndex := exits[0].Owner.Origins, maps.Clone(req.ByIndex)
 	if set, err := (request.Sources{Memory: last.Memory}).Request(); err == nil && last.Memory.Key == region.SetMemory {
 		req.Memory, req.MemorySource = set.Memory, last.Memory
+		for i, amounts := range byIndex {
+			byIndex[i] = request.Amounts{Memory: set.Memory, Compute: amounts.Compute}
+		}
 	}
 	if set, err := (request.Sources{Compute: last.Compute}).Request(); err == nil && last.Compute.Key == region.SetCompute {
 		req.Compute, req.ComputeSource = set.Compute, last.Compute
+		for i, amounts := range byIndex {
+			byIndex[i] = request.Amounts{Memory: amounts.Memory, Compute: set.Compute}
+		}
+	}
+	if req.ByIndex = byIndex; req.IsEmpty() { // it keeps a fence, so that it can be limited again
+		req.Memory.Bytes = size.Unlimited
 	}
 	return req
 }
@@ -162,15 +175,15 @@ func timeOf(limit region.Limit) uint64 {
 	return limit.Compute
 }
 
-// checkRoom asks placement only about what grows, so an overbooked card can always be relieved.
+// checkRoom asks placement only about a reservation that grows, so an overbooked card can always be relieved.
 func (f *Fencer) checkRoom(c Change, card placement.Card) error {
 	var demand placement.Demand
 	if c.To.Memory == size.Unlimited && c.From.Memory != size.Unlimited {
 		demand.Memory.Share = size.Whole
-	} else if c.To.Memory > c.From.Memory {
+	} else if c.To.Reserves() > c.From.Reserves() {
 		demand.Memory.Bytes = c.To.Memory
 	}
-	if c.To.Compute > timeOf(c.From) {
+	if c.To.Compute > c.From.Compute {
 		demand.Milligpu = c.To.Compute
 	}
 	if demand.Memory.IsNone() && demand.Milligpu == 0 {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"sync"
@@ -11,7 +12,6 @@ import (
 
 	"github.com/gpufence/gpufence/internal/cgroup"
 	"github.com/gpufence/gpufence/internal/gpu"
-	"github.com/gpufence/gpufence/internal/inject"
 	"github.com/gpufence/gpufence/internal/placement"
 	"github.com/gpufence/gpufence/internal/region"
 	"github.com/gpufence/gpufence/internal/size"
@@ -35,6 +35,7 @@ func (f *Fencer) survey(ctx context.Context, devices []gpu.Device, own region.Re
 	if deadline, ok := ctx.Deadline(); ok {
 		timeout = min(timeout, time.Until(deadline)/2)
 	}
+	f.collectCommands() // their reservations may be in the way
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	s := survey{placement.Cards(devices, nil), map[gpu.UUID]uint64{}}
@@ -93,7 +94,7 @@ type processes struct {
 func (p processes) of(r region.Region) func(pid int) bool {
 	owner, _ := r.Owner() // nobody's, if it has just gone
 	if owner.Adapter == region.CommandAdapter {
-		return func(pid int) bool { return p.read(pid, "environ", regionIn) == r.Dir }
+		return func(pid int) bool { return p.read(pid, "maps", regionIn) == owner.ID }
 	}
 	pids, _ := p.cgroups.Procs(owner.Cgroup)
 	if len(pids) > 0 || !owner.Init.IsAlive() {
@@ -112,7 +113,13 @@ func (p processes) read(pid int, file string, how func(string) (string, error)) 
 	return p.notes[path]
 }
 
-func regionIn(environ string) (string, error) {
-	content, err := os.ReadFile(environ)
-	return inject.Getenv(strings.Split(string(content), "\x00"), region.Env), err
+// regionIn goes by the mapped ledger. The environment would not do: vLLM's workers overwrite theirs with a title.
+func regionIn(maps string) (string, error) {
+	content, err := os.ReadFile(maps)
+	for line := range strings.Lines(string(content)) {
+		if path, ok := strings.CutSuffix(line, "/"+region.LedgerFile+"\n"); ok && strings.Contains(path, "/"+commandPrefix) {
+			return filepath.Base(path), nil
+		}
+	}
+	return "", err
 }

@@ -68,7 +68,7 @@ func limitOn(memory size.Size, device gpu.Device) (uint64, error) {
 	if device.Problem != nil {
 		return 0, device.Problem
 	}
-	if memory.IsNone() {
+	if memory.IsNone() || memory.Bytes == size.Unlimited {
 		return size.Unlimited, nil
 	}
 	if memory.Share == 0 {
