@@ -33,7 +33,9 @@ func TestConformanceFailsWithoutTheGate(t *testing.T) {
 
 func TestTheBenchmarkRuns(t *testing.T) {
 	w := newWorld(t)
-	w.contains(w.output(w.Path("build/bench"), "-scale", "0", "-peer", w.Path("build/librecord.so")), "SIMULATED", "peer", "20,000 live")
+	w.contains(w.output(w.Path("build/bench"), "-scale", "0", "-peer", w.Path("bin/libgpufence.so"), "-peer-env", region.Env+"="+w.region(8*gib).Dir), "SIMULATED", "peer", "20,000 live")
+	output, _ := w.run(w.Command(w.Path("build/bench"), "-peer", w.Path("build/librecord.so")))
+	w.contains(output, "does not limit memory")
 }
 
 func TestARefusalIsAnOrdinaryErrorAndOneLine(t *testing.T) {

@@ -280,6 +280,9 @@ func yamlCause(err error) string {
 	if _, cause, ok := strings.Cut(text, "yaml: "); ok {
 		text = strings.TrimPrefix(cause, "unmarshal errors:")
 	}
+	if strings.HasPrefix(text, "found ") { // the scanner numbers every line but the first
+		text = "line 1: " + text
+	}
 	return strings.Join(strings.Fields(text), " ")
 }
 

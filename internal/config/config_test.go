@@ -55,6 +55,7 @@ var mistakes = map[string]string{
 	"state_dir: /a":                        "write stateDir",
 	"LogLevel: info":                       "write logLevel",
 	"stateDir: run":                        `f, line 1: stateDir: "run": write an absolute path`,
+	"```yaml":                              "line 1: found character",
 	"stateDir: [/a]":                       "write one value",
 	"logLevel: loud":                       "write debug, info",
 	"logFormat: xml":                       "text json",
