@@ -229,7 +229,7 @@ func TestPodmanShowsWhyItRefused(t *testing.T) {
 		for fix, flags := range map[string][]string{
 			"add a unit, as in 4096Mi":  {gpu0, annotate + "4096"},
 			"write 16128Mi or less":     {gpu0, annotate + "17Gi"},
-			"devices.gpufence.io=auto":    {annotate + "1Gi"},
+			"devices.gpufence.io=auto":  {annotate + "1Gi"},
 			"unknown key":               {gpu0, "--annotation=mem.gpufence.io=1Gi"},
 			"without /container.NAME":   {gpu0, "--annotation=memory.gpufence.io/container.c=1Gi"},
 			"write a number and a unit": {gpu0, annotate + "/../../../.."},
