@@ -29,7 +29,6 @@ type GPUs interface {
 // Plugin is safe for concurrent use.
 type Plugin struct {
 	settings config.Config
-	policy   placement.Policy
 	hook     ocihook.Program
 	gpus     GPUs
 	fencer   *fence.Fencer
@@ -51,7 +50,6 @@ func New(settings config.Config, hook ocihook.Program, gpus GPUs, log logrus.Fie
 	}
 	p = &Plugin{
 		settings: settings, hook: hook, gpus: gpus, log: log.WithField("resource", settings.ResourceName),
-		policy: placement.Policy{Spread: settings.Placement == config.Spread, Overcommit: settings.MemoryOvercommit},
 	}
 	if p.fencer, err = fence.New(settings, gpus.Devices); err != nil {
 		return nil, err
@@ -95,7 +93,7 @@ func (p *Plugin) prefer(ctx context.Context, r *api.ContainerPreferredAllocation
 		return nil, err
 	}
 	insisted, _ := parseIDs(r.GetMustIncludeDeviceIDs()) // they have just been read
-	chosen, crowded, err := choose(p.policy, p.cards(ctx, p.stock(ctx)), demand, offered, insisted)
+	chosen, crowded, err := choose(p.fencer.PlacementPolicy(), p.cards(ctx, p.stock(ctx)), demand, offered, insisted)
 	if err != nil {
 		return nil, err
 	}
@@ -124,7 +122,7 @@ func (p *Plugin) grant(ctx context.Context, ids []string) ([]*api.CDIDevice, err
 		if held.count(it.UUID) != int(demand.Milligpu) {
 			continue
 		}
-		if err := p.policy.Check(&placement.Card{Device: it.Device}, demand); err != nil {
+		if err := p.fencer.PlacementPolicy().Check(&placement.Card{Device: it.Device}, demand); err != nil {
 			return nil, fmt.Errorf("%s: %w", it.Device, err)
 		}
 		names = append(names, it.cdiName)

@@ -72,13 +72,15 @@ func (f *Fencer) admitCommand(ctx context.Context, name string, req request.Requ
 	if err := library.CheckExecutable(lib.Path); err != nil {
 		return nil, err
 	}
-	f.collectCommands()
 
 	p, leftOut := placed{devices: devices}, []error(nil)
 	if !req.Devices.IsNone() {
 		p, err = f.placeCommand(ctx, owner, req, devices, env)
-	} else if p.limits, leftOut, err = placement.LimitsWherePossible(req, devices); err == nil {
-		p.region, err = f.Store.Create(owner, p.limits, f.config.Policy())
+	} else {
+		f.collectCommands() // as placement does
+		if p.limits, leftOut, err = placement.LimitsWherePossible(req, devices); err == nil {
+			p.region, err = f.Store.Create(owner, p.limits, f.config.Policy())
+		}
 	}
 	if err != nil {
 		return nil, err

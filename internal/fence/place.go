@@ -20,7 +20,8 @@ type placed struct {
 	devices []gpu.Device
 }
 
-func (f *Fencer) policy() placement.Policy {
+// PlacementPolicy returns the operator's settings as placement takes them.
+func (f *Fencer) PlacementPolicy() placement.Policy {
 	return placement.Policy{Spread: f.config.Placement == config.Spread, Overcommit: f.config.MemoryOvercommit}
 }
 
@@ -82,7 +83,7 @@ func (f *Fencer) cards(found survey, except region.Region) ([]placement.Card, er
 
 // choose returns GPUs in NVML's order, as every region has them.
 func (f *Fencer) choose(owner region.Owner, cards []placement.Card, demand placement.Demand) ([]gpu.Device, error) {
-	devices, err := f.policy().Choose(cards, demand)
+	devices, err := f.PlacementPolicy().Choose(cards, demand)
 	if err != nil {
 		return nil, err
 	}
@@ -100,7 +101,7 @@ func (f *Fencer) checkAll(cards []placement.Card, demand placement.Demand) error
 		if err := cards[i].Locked(); err != nil {
 			return fmt.Errorf("%s: %w", cards[i].Device, err)
 		}
-		if err := f.policy().Check(&cards[i], demand); err != nil {
+		if err := f.PlacementPolicy().Check(&cards[i], demand); err != nil {
 			return fmt.Errorf("%s: %w; ask for less, or write auto to try the other GPUs", cards[i].Device, err)
 		}
 	}

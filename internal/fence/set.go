@@ -190,7 +190,7 @@ func (f *Fencer) checkRoom(c Change, card placement.Card) error {
 		return nil
 	}
 	card.Mode = gpu.Shared // the container is on it already
-	if err := f.policy().Check(&card, demand); err != nil {
+	if err := f.PlacementPolicy().Check(&card, demand); err != nil {
 		return fmt.Errorf("%w; ask for less, or shrink another container first", err)
 	}
 	return nil

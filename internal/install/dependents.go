@@ -38,7 +38,7 @@ func (p *planner) noteDependents() {
 		for _, r := range regions {
 			if owner, err := r.Owner(); err != nil {
 				lines = append(lines, fmt.Sprintf("%q", filepath.Base(r.Dir)))
-			} else if owner.Adapter != "run" {
+			} else if owner.Adapter != region.CommandAdapter {
 				lines = append(lines, fmt.Sprintf("%q, id %.12q, by %q", owner.Name, owner.ID, owner.Adapter))
 			}
 		}
