@@ -136,10 +136,12 @@ scale: build/scale $(ROOT_ONLY)
 storm: build build/probe
 	cd e2e && go test -count=1 -timeout 30m -v ./tests -run TestStorm -storm 10000
 
-FUZZ_TIME ?= 3s
+# The budget is a count. Given a duration, Go 1.26 sometimes reports its own deadline as a failure.
+FUZZ_RUNS ?= 10000
 fuzz:
 	@set -e; grep -rHo '^func Fuzz[A-Za-z]*' internal | while IFS=': ' read -r file _ name; do \
-		go test -run '^$$' -fuzz "^$$name$$" -fuzztime $(FUZZ_TIME) "./$${file%/*}"; \
+		echo "$$name"; \
+		go test -run '^$$' -fuzz "^$$name$$" -fuzztime $(FUZZ_RUNS)x -fuzzminimizetime 100x "./$${file%/*}"; \
 	done
 
 C_FILES = $(shell find preload e2e -name '*.[ch]')
