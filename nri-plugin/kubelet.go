@@ -15,10 +15,7 @@ import (
 )
 
 // startSelling runs the device plugin until stop. Its grants have the hook read configFile too.
-func startSelling(ctx context.Context, configFile string, settings config.Config) (stop func(), err error) {
-	if err := configureLogging(settings); err != nil {
-		return nil, err
-	}
+func startSelling(ctx context.Context, configFile string, settings config.Config, node *gpu.Node) (stop func(), err error) {
 	hook := ocihook.Program{Path: settings.HookPath}
 	if hook.Path == "" {
 		if hook.Path, err = besideUs(ocihook.Name); err != nil {
@@ -30,7 +27,7 @@ func startSelling(ctx context.Context, configFile string, settings config.Config
 			return nil, err
 		}
 	}
-	seller, err := deviceplugin.New(settings, hook, gpu.NewNode(settings.NVMLLibrary), logrus.StandardLogger())
+	seller, err := deviceplugin.New(settings, hook, node, logrus.StandardLogger())
 	if err != nil {
 		return nil, fmt.Errorf("devicePlugin: %w", err)
 	}

@@ -13,6 +13,7 @@ import (
 	"github.com/urfave/cli/v3"
 
 	"github.com/gpufence/gpufence/internal/config"
+	"github.com/gpufence/gpufence/internal/gpu"
 	"github.com/gpufence/gpufence/internal/version"
 )
 
@@ -56,12 +57,16 @@ func run(ctx context.Context, cmd *cli.Command) error {
 	if cmd.IsSet("copy-to") {
 		return copyTo(cmd.String("copy-to"), cmd.String("config"), settings)
 	}
+	if err := configureLogging(settings); err != nil {
+		return err
+	}
+	node := gpu.NewNode(settings.NVMLLibrary)
 	if settings.DevicePlugin {
-		stop, err := startSelling(ctx, cmd.String("config"), settings)
+		stop, err := startSelling(ctx, cmd.String("config"), settings, node)
 		if err != nil {
 			return err
 		}
 		defer stop()
 	}
-	return serveStandalone(ctx, settings)
+	return serveStandalone(ctx, settings, node)
 }

@@ -50,14 +50,7 @@ var _ interface {
 	stub.RemoveContainerInterface
 } = (*plugin)(nil)
 
-func (p *plugin) configure(settings config.Config) (err error) {
-	if p.launched && settings.DevicePlugin {
-		return errors.New("devicePlugin needs a gpufence-nri that runs by itself; turn it off, or start the plugin as a service")
-	}
-	if err := configureLogging(settings); err != nil {
-		return err
-	}
-	node := gpu.NewNode(settings.NVMLLibrary)
+func (p *plugin) start(settings config.Config, node *gpu.Node) (err error) {
 	if p.fencer, err = fence.New(settings, node.Devices); err != nil {
 		return err
 	}
@@ -73,18 +66,29 @@ func (p *plugin) configure(settings config.Config) (err error) {
 	return nil
 }
 
+// startLaunched takes the settings that the runtime sent or, if it sent none, the usual file's.
+func (p *plugin) startLaunched(content string) error {
+	settings, err := config.Parse("the plugin's NRI configuration file", []byte(content))
+	if content == "" {
+		settings, err = config.Load("")
+	}
+	if err != nil {
+		return err
+	}
+	if settings.DevicePlugin {
+		return errors.New("devicePlugin needs a gpufence-nri that runs by itself; turn it off, or start the plugin as a service")
+	}
+	if err := configureLogging(settings); err != nil {
+		return err
+	}
+	return p.start(settings, gpu.NewNode(settings.NVMLLibrary))
+}
+
 // Configure never fails: the runtime would go on without us and fence nobody. With a bad
 // configuration we stay, and refuse the containers that ask for a fence.
 func (p *plugin) Configure(_ context.Context, content, runtime, version string) (api.EventMask, error) {
 	if p.launched {
-		settings, err := config.Parse("the plugin's NRI configuration file", []byte(content))
-		if content == "" {
-			settings, err = config.Load("")
-		}
-		if err == nil {
-			err = p.configure(settings)
-		}
-		p.broken = err
+		p.broken = p.startLaunched(content)
 	}
 	logrus.WithField("runtime", runtime+" "+version).Debug("configured")
 	return 0, nil

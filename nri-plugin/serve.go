@@ -13,6 +13,7 @@ import (
 	"github.com/sirupsen/logrus"
 
 	"github.com/gpufence/gpufence/internal/config"
+	"github.com/gpufence/gpufence/internal/gpu"
 )
 
 // retryEvery is short because containers start unfenced while we are away.
@@ -21,9 +22,9 @@ const retryEvery = 100 * time.Millisecond
 var errDisconnected = errors.New("the runtime closed the connection")
 
 // serveStandalone stays connected to the runtime's socket until ctx ends.
-func serveStandalone(ctx context.Context, settings config.Config) error {
+func serveStandalone(ctx context.Context, settings config.Config, node *gpu.Node) error {
 	p := &plugin{lifetime: ctx, runtime: settings.NRISocket}
-	if err := p.configure(settings); err != nil {
+	if err := p.start(settings, node); err != nil {
 		return err
 	}
 	reported := ""
@@ -70,40 +71,4 @@ func serve(ctx context.Context, p *plugin, options ...stub.Option) error {
 	defer context.AfterFunc(ctx, connection.Stop)()
 	connection.Wait()
 	return errDisconnected
-}
-
-func configureLogging(settings config.Config) error {
-	logrus.SetLevel(settings.LogLevel)
-	if settings.LogFormat == "json" {
-		logrus.SetFormatter(&logrus.JSONFormatter{})
-	} else {
-		logrus.SetFormatter(&logrus.TextFormatter{FullTimestamp: true, DisableColors: true})
-	}
-	if settings.LogFile != "" {
-		file, err := os.OpenFile(settings.LogFile, os.O_WRONLY|os.O_APPEND|os.O_CREATE, 0o640)
-		if err != nil {
-			return fmt.Errorf("logFile: %w", err)
-		}
-		logrus.SetOutput(file)
-	}
-	return nil
-}
-
-// stubLogger demotes the NRI library's account of each connection attempt.
-type stubLogger struct{}
-
-func (stubLogger) Debugf(_ context.Context, format string, args ...any) {
-	logrus.Tracef(format, args...)
-}
-
-func (stubLogger) Infof(_ context.Context, format string, args ...any) {
-	logrus.Debugf(format, args...)
-}
-
-func (stubLogger) Warnf(_ context.Context, format string, args ...any) {
-	logrus.Warnf(format, args...)
-}
-
-func (stubLogger) Errorf(_ context.Context, format string, args ...any) {
-	logrus.Errorf(format, args...)
 }
