@@ -12,6 +12,7 @@ import (
 
 	library "tags.cncf.io/container-device-interface/pkg/cdi"
 
+	"github.com/gpufence/gpufence/internal/atomicfile"
 	"github.com/gpufence/gpufence/internal/ocihook"
 )
 
@@ -103,24 +104,10 @@ func (d Dir) checkOthers(devices []Device) error {
 
 // write lets runtimes, which watch the directory, see only whole files.
 func (d Dir) write(name string, content []byte) error {
-	if _, err := os.Stat(string(d)); errors.Is(err, fs.ErrNotExist) {
-		if err := os.MkdirAll(string(d), 0o755); err != nil {
-			return err
-		}
-		if err := os.Chmod(string(d), 0o755); err != nil { // whatever the umask
-			return err
-		}
-	}
-	temp, err := os.CreateTemp(string(d), ".gpufence-*.tmp")
-	if err != nil {
+	if _, err := atomicfile.MakeDirs(string(d)); err != nil {
 		return err
 	}
-	defer func() { _ = os.Remove(temp.Name()) }() // gone already, unless we failed
-	_, err = temp.Write(content)
-	if err := errors.Join(err, temp.Chmod(0o644), temp.Sync(), temp.Close()); err != nil {
-		return err
-	}
-	return os.Rename(temp.Name(), d.path(name))
+	return atomicfile.Write(d.path(name), content, func(file *os.File) error { return errors.Join(file.Chmod(0o644), file.Sync()) })
 }
 
 // Program returns the program that the directory's ladders call, or the zero Program.

@@ -13,6 +13,8 @@ import (
 
 	"github.com/aymanbagabas/go-udiff"
 	"golang.org/x/sys/unix"
+
+	"github.com/gpufence/gpufence/internal/atomicfile"
 )
 
 // Change is what happens to one file. Content that is nil means that there is no file.
@@ -98,43 +100,16 @@ func (p *Plan) write(c Change, madeDirs *[]string) error {
 	if err == nil && c.New == nil {
 		err = os.Remove(path)
 	} else if err == nil {
-		if err = makeDirs(filepath.Dir(path), madeDirs); err == nil {
-			err = replace(path, c.New)
+		var made []string
+		made, err = atomicfile.MakeDirs(filepath.Dir(path))
+		if *madeDirs = append(*madeDirs, made...); err == nil {
+			err = atomicfile.Write(path, c.New, func(file *os.File) error { return errors.Join(inherit(file, path), file.Sync()) })
 		}
 	}
 	if err != nil {
 		return fmt.Errorf("write %q: %w", p.root.show(c.Path), cause(err))
 	}
 	return nil
-}
-
-// makeDirs ignores the umask, since rootless podman must be able to read what root installs.
-func makeDirs(dir string, made *[]string) error {
-	if _, err := os.Stat(dir); !errors.Is(err, fs.ErrNotExist) {
-		return err
-	}
-	if err := makeDirs(filepath.Dir(dir), made); err != nil {
-		return err
-	}
-	if err := os.Mkdir(dir, 0o755); err != nil {
-		return err
-	}
-	*made = append(*made, dir)
-	return os.Chmod(dir, 0o755)
-}
-
-// replace leaves the old content or the new, even if the power fails.
-func replace(path string, content []byte) error {
-	temp, err := os.CreateTemp(filepath.Dir(path), ".gpufence-")
-	if err != nil {
-		return err
-	}
-	defer func() { _ = os.Remove(temp.Name()) }() // gone already, unless we failed
-	_, err = temp.Write(content)
-	if err := errors.Join(err, inherit(temp, path), temp.Sync(), temp.Close()); err != nil {
-		return err
-	}
-	return os.Rename(temp.Name(), path)
 }
 
 // inherit gives a file the owner, mode, ACL and SELinux label of the one that it will replace.

@@ -15,6 +15,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/gpufence/gpufence/internal/atomicfile"
 	"github.com/gpufence/gpufence/internal/region"
 )
 
@@ -162,24 +163,12 @@ func Place(path string, content []byte, mode os.FileMode) error {
 			return nil
 		}
 	}
-	if err := replace(path, content, mode); err != nil {
+	_, err := atomicfile.MakeDirs(filepath.Dir(path))
+	if err == nil { // not synced: a busy disk must not hold up a container, and the next call mends a torn file
+		err = atomicfile.Write(path, content, func(file *os.File) error { return file.Chmod(mode) })
+	}
+	if err != nil {
 		return fmt.Errorf("write %q: %w; make libraryDir a writable directory", path, withoutPath(err))
 	}
 	return nil
-}
-
-func replace(path string, content []byte, mode os.FileMode) error {
-	if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil {
-		return err
-	}
-	temp, err := os.CreateTemp(filepath.Dir(path), ".new-")
-	if err != nil {
-		return err
-	}
-	defer func() { _ = os.Remove(temp.Name()) }() // gone already, unless we failed
-	_, err = temp.Write(content)
-	if err := errors.Join(err, temp.Chmod(mode), temp.Close()); err != nil {
-		return err
-	}
-	return os.Rename(temp.Name(), path)
 }

@@ -3,8 +3,8 @@ package region
 import (
 	"encoding/json"
 	"fmt"
-	"os"
 
+	"github.com/gpufence/gpufence/internal/atomicfile"
 	"github.com/gpufence/gpufence/internal/rawfile"
 	"github.com/gpufence/gpufence/internal/request"
 )
@@ -63,16 +63,4 @@ func (r Region) Owner() (Owner, error) {
 }
 
 // SetOwner replaces the region's owner in one step.
-func (r Region) SetOwner(owner Owner) error { return r.replace(ownerFile, owner) }
-
-func (r Region) replace(file string, value any) error {
-	notes, err := json.Marshal(value)
-	if err != nil {
-		return err
-	}
-	next := r.Path(file + ".new")
-	if err := writeFile(next, notes, 0o600); err != nil {
-		return err
-	}
-	return os.Rename(next, r.Path(file))
-}
+func (r Region) SetOwner(owner Owner) error { return atomicfile.WriteJSON(r.Path(ownerFile), owner) }

@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"slices"
 
+	"github.com/gpufence/gpufence/internal/atomicfile"
 	"github.com/gpufence/gpufence/internal/gpu"
 	"github.com/gpufence/gpufence/internal/rawfile"
 )
@@ -36,5 +37,5 @@ func (r Region) Tolerate(limits []Limit) error {
 	for _, limit := range limits {
 		bytes[limit.GPU] = limit.Memory
 	}
-	return r.replace(toleratedFile, bytes)
+	return atomicfile.WriteJSON(r.Path(toleratedFile), bytes)
 }

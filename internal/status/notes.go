@@ -12,6 +12,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/gpufence/gpufence/internal/atomicfile"
 	"github.com/gpufence/gpufence/internal/gpu"
 	"github.com/gpufence/gpufence/internal/region"
 )
@@ -105,21 +106,13 @@ func (n Notes) kills() []Kill {
 }
 
 func (n Notes) write(dir, name string, value any) error {
-	content, err := json.Marshal(value)
-	if err != nil {
-		return err
-	}
 	if err := region.MakePrivate(n.StateDir); err != nil {
 		return err
 	}
 	if err := os.MkdirAll(filepath.Join(n.StateDir, dir), 0o700); err != nil {
 		return err
 	}
-	path := filepath.Join(n.StateDir, dir, name)
-	if err := os.WriteFile(path+".new", content, 0o600); err != nil {
-		return errors.Join(err, os.RemoveAll(path+".new"))
-	}
-	return os.Rename(path+".new", path)
+	return atomicfile.WriteJSON(filepath.Join(n.StateDir, dir, name), value)
 }
 
 func (n Notes) list(dir string) (paths []string) {
