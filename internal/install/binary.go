@@ -12,7 +12,10 @@ import (
 	"time"
 )
 
-const binaryTimeout = time.Minute
+const (
+	binaryTimeout = time.Minute
+	noBinary      = "none"
+)
 
 // binary is a runtime's own program. It checks copies of the files, before any real one is touched.
 type binary struct {

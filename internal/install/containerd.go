@@ -4,13 +4,9 @@ import (
 	"bytes"
 	"errors"
 	"fmt"
-	"path/filepath"
-	"regexp"
 	"slices"
-	"strconv"
 	"strings"
 
-	"github.com/gpufence/gpufence/internal/cdi"
 	"github.com/gpufence/gpufence/internal/tomledit"
 )
 
@@ -20,21 +16,10 @@ const (
 	criRuntimePlugin = "io.containerd.cri.v1.runtime" // has CRI's CDI keys from version 3 on
 )
 
-// Releases of containerd, as 100 times the major number plus the minor.
-const (
-	hasNRI       = 107
-	onByDefault  = 200 // NRI and CDI
-	mergesTables = 202 // before it, an import may replace a plugin's whole table
-	alwaysCDI    = 204
-)
-
 var (
 	nriTable     = key{"plugins", nriPlugin}
 	nriValidator = nriTable.With("default_validator")
 	nriRequired  = nriValidator.With("required_plugins")
-
-	firstToRead    = map[int64]int{3: onByDefault, 4: mergesTables} // at the earliest, by version
-	releasePattern = regexp.MustCompile(`\sv?(\d{1,2})\.(\d{1,2})\.`)
 )
 
 // containerd is a node's containerd, as it would be without us.
@@ -90,55 +75,6 @@ func (p *planner) uninstallContainerd() error {
 		p.note(found.stillRequired(nriRequired))
 	}
 	return p.set(now.path, original.content)
-}
-
-// identify finds out the release and the configuration's version.
-func (c *containerd) identify() (err error) {
-	if c.version, err = c.found.version(); err != nil {
-		return err
-	}
-	if c.binary, err = c.findBinary(); err != nil {
-		return err
-	}
-	c.unstated = c.version == 0
-	if c.unstated && c.binary == nil { // drop-ins that wait to be imported are the only clue
-		paths, _ := c.root.glob(globEscaper.Replace(filepath.Dir(c.RuntimeConfig)) + "/conf.d/*.toml")
-		waiting, _ := c.root.load(slices.DeleteFunc(paths, c.owns)...)
-		c.version, _ = waiting.version()
-	}
-	c.release = max(hasNRI, firstToRead[c.version])
-	for _, l := range c.found {
-		version, _ := versionKey.In(l.values).(int64)
-		c.release = max(c.release, firstToRead[version])
-	}
-	if c.binary != nil {
-		numbers := releasePattern.FindStringSubmatch(c.binary.version)
-		if numbers == nil {
-			return fmt.Errorf("%q gives its version as %q; name containerd itself with --binary", c.binary.path, c.binary.version)
-		}
-		major, _ := strconv.Atoi(numbers[1])
-		minor, _ := strconv.Atoi(numbers[2])
-		if c.release = 100*major + minor; c.release < hasNRI {
-			return fmt.Errorf("containerd %d.%d has neither NRI nor CDI; upgrade to 1.7 or later", major, minor)
-		}
-	}
-	for _, l := range c.found {
-		if bytes.HasPrefix(l.content, []byte(tomledit.BOM)) && (c.binary == nil || c.release >= onByDefault) {
-			return fmt.Errorf("%q, line 1: the file starts with a byte-order mark, which containerd 2 cannot read; save it as UTF-8 without one", l.name)
-		}
-	}
-	if c.binary != nil {
-		if c.dumped, err = c.binary.dump(c.found); err != nil {
-			return fmt.Errorf("containerd rejects %q as it is: %w", c.found[0].name, err)
-		}
-	}
-	if c.unstated && c.binary != nil {
-		c.version, _ = versionKey.In(c.dumped).(int64)
-	}
-	if c.unstated && (c.version < 2 || len(c.found[0].values) > 0) {
-		c.version = 2 // all releases read it, and it differs from version 1 only in plugins' names
-	}
-	return nil
 }
 
 // missing lists the settings that do not hold yet.
@@ -296,62 +232,4 @@ func (c *containerd) try(main layer, path string, dropped []setting, s setting) 
 		return main, nil, err
 	}
 	return main, append(layers{main}, c.found[1:]...), nil
-}
-
-// validate has containerd confirm that it takes our settings, and that no other changes with them.
-func (c *containerd) validate(files layers, made []setting) error {
-	if c.binary == nil {
-		return nil
-	}
-	after, err := c.binary.dump(files)
-	if err != nil {
-		return fmt.Errorf("containerd rejects the edited configuration: %w", err)
-	}
-	for _, s := range made {
-		if len(s.key) > 2 && s.key[1] == nriPlugin && !s.isMetBy(s.key.In(after)) {
-			return fmt.Errorf("containerd %d.%d ignores %s; --require-plugin needs 2.2 or later", c.release/100, c.release%100, s.key)
-		}
-	}
-	ignored := []key{versionKey, importsKey, disabledKey, nriTable}
-	for _, plugin := range []string{criPlugin, criRuntimePlugin} {
-		ignored = append(ignored, key{"plugins", plugin, "enable_cdi"}, key{"plugins", plugin, "cdi_spec_dirs"})
-	}
-	if changed := firstDifference(nil, c.dumped, after, ignored); changed != nil {
-		return fmt.Errorf("containerd says that the edit would also change %s; see it with --dry-run --binary %s, and make it by hand", changed, noBinary)
-	}
-	c.dumped = after
-	return nil
-}
-
-// noteCDI catches a setting that is in another version's table, which only containerd can translate.
-func (c *containerd) noteCDI() {
-	if !c.NRI || strings.Contains(strings.Join(c.Notes, ""), withoutCDI) {
-		return
-	}
-	dump, table := layer{values: c.dumped}, key{"plugins", criRuntimePlugin}
-	dirs, _ := dump.strings(table.With("cdi_spec_dirs")) // containerd wrote it
-	if table.With("enable_cdi").In(c.dumped) == false || len(dirs) > 0 && !containsPath(dirs, cdi.DefaultDir) {
-		c.note("containerd config dump shows CDI turned off, or no " + cdi.DefaultDir + " in cdi_spec_dirs. Until you change that, " + withoutCDI + ".")
-	}
-}
-
-func firstDifference(at key, a, b any, ignored []key) key {
-	if slices.ContainsFunc(ignored, func(k key) bool { return slices.Equal(k, at) }) {
-		return nil
-	}
-	left, isTable := a.(tomledit.Table)
-	right, isTableToo := b.(tomledit.Table)
-	if !isTable && !isTableToo && tomledit.Equal(a, b) {
-		return nil
-	} else if !isTable && a != nil || !isTableToo && b != nil {
-		return at
-	}
-	for _, table := range []tomledit.Table{left, right} {
-		for name := range table {
-			if found := firstDifference(at.With(name), left[name], right[name], ignored); found != nil {
-				return found
-			}
-		}
-	}
-	return nil
 }

@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"fmt"
 	"maps"
-	"os"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -151,32 +150,4 @@ func (l layer) pluginNames() []string {
 	disabled, _ := l.strings(disabledKey) // containerd reports a wrong type
 	required, _ := l.strings(key{"required_plugins"})
 	return slices.Concat(slices.Collect(maps.Keys(tables)), disabled, required)
-}
-
-// dump returns the settings that containerd makes of some files.
-func (b *binary) dump(files layers) (settings tomledit.Table, err error) {
-	err = withCopies(files, func(_ string, copies []string) error {
-		for i, file := range files {
-			if importsKey.In(file.values) == nil {
-				continue
-			}
-			imports := []string{} // the first copy imports all the others, in order
-			if i == 0 {
-				imports = copies[1:]
-			}
-			content, err := tomledit.Set(file.content, importsKey, imports)
-			if err != nil {
-				return err
-			}
-			if err := os.WriteFile(copies[i], content, 0o600); err != nil {
-				return err
-			}
-		}
-		output, err := b.run(nil, "--config", copies[0], "config", "dump")
-		if err == nil {
-			settings, err = tomledit.Decode([]byte(output))
-		}
-		return err
-	})
-	return settings, err
 }

@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
-	"slices"
 )
 
 var (
@@ -70,34 +69,9 @@ func (p *planner) installCRIO() error {
 	return p.create(ours.path, ours.content)
 }
 
-// lastDropIn makes our file for the directory beside a runtime's configuration, where names decide
-// the order.
-func (p *planner) lastDropIn(found layers, settings []setting) (layer, error) {
-	path := p.RuntimeConfig + ".d/zz-gpufence.conf"
-	later := slices.DeleteFunc(slices.Clone(found), func(l layer) bool { return l.path <= path || l.path == podmanDefaults })
-	for _, s := range settings {
-		if l, value := later.last(s.key); value != nil && !s.isMetBy(value) {
-			return layer{}, s.overriddenBy(l)
-		}
-	}
-	return p.root.parse(path, dropIn(settings))
-}
-
 func (p *planner) uninstallCRIO() error {
 	if found, err := p.loadCRIO(); err == nil { // the operator's mistakes are no reason to stay
 		p.note(found.stillRequired(crioRequired))
 	}
 	return nil
 }
-
-// noteSocket points out NRI settings that would keep the plugin from connecting.
-func (p *planner) noteSocket(found layers, socket, closed key) {
-	settings, _ := p.root.Settings(p.Config) // findHook has reported any error
-	if l, value := found.last(closed); value == true {
-		p.note(l.at(closed) + " admits only plugins that the runtime launches. Link gpufence-nri as /opt/nri/plugins/90-gpufence instead of running the service.")
-	} else if l, value := found.last(socket); value != nil && value != "" && !sameSocket(fmt.Sprint(value), settings.NRISocket) {
-		p.note(fmt.Sprintf("%s moves the NRI socket. Put nriSocket: %q in gpufence's configuration.", l.at(socket), value))
-	}
-}
-
-func sameSocket(a, b string) bool { return a == b || "/var"+a == b || a == "/var"+b }

@@ -4,20 +4,10 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"slices"
 	"strings"
 
-	"github.com/gpufence/gpufence/internal/cdi"
 	"github.com/gpufence/gpufence/internal/region"
 )
-
-func (p *planner) noteOtherSpecs() {
-	specs, _ := p.root.glob(filepath.Join(cdi.DefaultDir, cdi.Pattern)) // the pattern is valid
-	specs = slices.DeleteFunc(specs, func(path string) bool { return slices.Contains(p.before.Specs, path) })
-	if len(specs) > 0 && len(p.others) == 0 {
-		p.note(fmt.Sprintf("The CDI specs from gpufence cdi stay, and need the hook: %q", specs))
-	}
-}
 
 // noteDependents lists the containers that still have a region, rootless ones included.
 func (p *planner) noteDependents() {

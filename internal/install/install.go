@@ -4,8 +4,6 @@ package install
 import (
 	"cmp"
 	"fmt"
-	"io/fs"
-	"maps"
 	"os"
 	"path/filepath"
 	"slices"
@@ -13,15 +11,7 @@ import (
 	"unicode/utf8"
 
 	"github.com/gpufence/gpufence/internal/cdi"
-	"github.com/gpufence/gpufence/internal/config"
 	"github.com/gpufence/gpufence/internal/ocihook"
-)
-
-const (
-	pluginName         = "gpufence"
-	tolerateAnnotation = "tolerate-missing-nri-plugins.noderesource.dev"
-	withoutCDI         = "CDI devices will not work"
-	noBinary           = "none"
 )
 
 // Runtimes are those that can be set up.
@@ -205,42 +195,6 @@ func (p *planner) findHook() error {
 	}
 	_, err := p.root.Settings(p.Config)
 	return err
-}
-
-// Settings reads gpufence's own configuration, as config.Load does outside a root.
-func (r Root) Settings(path string) (config.Config, error) {
-	file := cmp.Or(path, config.DefaultPath)
-	content, err := r.read(file)
-	if err == nil && content == nil && path != "" {
-		err = fmt.Errorf("read %q: %w", r.show(path), fs.ErrNotExist)
-	}
-	if err != nil {
-		return config.Config{}, err
-	}
-	return config.Parse(fmt.Sprintf("%q", r.show(file)), content)
-}
-
-// addSpecs leaves alone any spec that the operator generated.
-func (p *planner) addSpecs() error {
-	specs, err := cdi.Defaults(p.Hook, p.Config)
-	if err != nil {
-		return err
-	}
-	ours := p.before.Specs
-	for _, other := range p.others {
-		ours = slices.Concat(ours, other.Specs)
-	}
-	for _, name := range slices.Sorted(maps.Keys(specs)) {
-		path := filepath.Join(cdi.DefaultDir, name)
-		if _, err := fs.Stat(p.root, path); err == nil && !slices.Contains(ours, path) {
-			continue
-		}
-		p.Specs = append(p.Specs, path)
-		if err := p.set(path, specs[name]); err != nil {
-			return err
-		}
-	}
-	return nil
 }
 
 func containsPath(paths []string, path string) bool {

@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/gpufence/gpufence/internal/cdi"
 	"github.com/gpufence/gpufence/internal/tomledit"
 )
 
@@ -118,39 +117,15 @@ func dropIn(settings []setting) []byte {
 	return []byte(text)
 }
 
-// specDirs adds our directory to a list of CDI directories that lacks it. It goes first, where it
-// has the lowest priority.
-func (ls layers) specDirs(k key) ([]setting, error) {
-	dirs, err := ls.strings(k)
-	if _, value := ls.last(k); value == nil || containsPath(dirs, cdi.DefaultDir) {
-		return nil, err
+// lastDropIn makes our file for the directory beside a runtime's configuration, where names decide
+// the order.
+func (p *planner) lastDropIn(found layers, settings []setting) (layer, error) {
+	path := p.RuntimeConfig + ".d/zz-gpufence.conf"
+	later := slices.DeleteFunc(slices.Clone(found), func(l layer) bool { return l.path <= path || l.path == podmanDefaults })
+	for _, s := range settings {
+		if l, value := later.last(s.key); value != nil && !s.isMetBy(value) {
+			return layer{}, s.overriddenBy(l)
+		}
 	}
-	return []setting{{key: k, value: slices.Insert(dirs, 0, cdi.DefaultDir), without: withoutCDI}}, err
-}
-
-// validator has NRI's built-in validator require the plugin. The runtimes name its keys differently.
-func (ls layers) validator(enable, required, tolerate key) ([]setting, string, error) {
-	plugins, err := ls.strings(required)
-	if !slices.Contains(plugins, pluginName) {
-		plugins = append(plugins, pluginName)
-	}
-	settings := []setting{{key: enable, value: true}, {key: required, value: plugins}}
-	_, value := ls.last(tolerate)
-	annotation, _ := value.(string)
-	if annotation == "" {
-		annotation = tolerateAnnotation
-	}
-	note := fmt.Sprintf("While gpufence-nri is not connected, no container can be created unless its pod is annotated %s: \"true\".\n"+
-		"Give that to static pods, the network's pods and the plugin's own.\n"+
-		"This does not cover a plugin that times out, dies during a creation or has only just died. The sweep reports those containers.", annotation)
-	return append(settings, setting{key: tolerate, value: annotation}), note, err
-}
-
-// stillRequired warns of a requirement that uninstall did not make, and so cannot remove.
-func (ls layers) stillRequired(required key) string {
-	l, _ := ls.last(required)
-	if plugins, _ := l.strings(required); !slices.Contains(plugins, pluginName) {
-		return ""
-	}
-	return l.at(required) + " still requires the plugin. Take it off that list and restart the runtime, or no container will start without gpufence-nri."
+	return p.root.parse(path, dropIn(settings))
 }

@@ -1,6 +1,7 @@
 package install
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -10,6 +11,8 @@ import (
 	"syscall"
 
 	securejoin "github.com/cyphar/filepath-securejoin"
+
+	"github.com/gpufence/gpufence/internal/config"
 )
 
 const maxFileSize = 4 << 20
@@ -104,4 +107,17 @@ func (r Root) FindProgram(name string, dirs ...string) string {
 		}
 	}
 	return ""
+}
+
+// Settings reads gpufence's own configuration, as config.Load does outside a root.
+func (r Root) Settings(path string) (config.Config, error) {
+	file := cmp.Or(path, config.DefaultPath)
+	content, err := r.read(file)
+	if err == nil && content == nil && path != "" {
+		err = fmt.Errorf("read %q: %w", r.show(path), fs.ErrNotExist)
+	}
+	if err != nil {
+		return config.Config{}, err
+	}
+	return config.Parse(fmt.Sprintf("%q", r.show(file)), content)
 }

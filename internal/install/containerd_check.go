@@ -1,0 +1,97 @@
+package install
+
+import (
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+
+	"github.com/gpufence/gpufence/internal/cdi"
+	"github.com/gpufence/gpufence/internal/tomledit"
+)
+
+// validate has containerd confirm that it takes our settings, and that no other changes with them.
+func (c *containerd) validate(files layers, made []setting) error {
+	if c.binary == nil {
+		return nil
+	}
+	after, err := c.binary.dump(files)
+	if err != nil {
+		return fmt.Errorf("containerd rejects the edited configuration: %w", err)
+	}
+	for _, s := range made {
+		if len(s.key) > 2 && s.key[1] == nriPlugin && !s.isMetBy(s.key.In(after)) {
+			return fmt.Errorf("containerd %d.%d ignores %s; --require-plugin needs 2.2 or later", c.release/100, c.release%100, s.key)
+		}
+	}
+	ignored := []key{versionKey, importsKey, disabledKey, nriTable}
+	for _, plugin := range []string{criPlugin, criRuntimePlugin} {
+		ignored = append(ignored, key{"plugins", plugin, "enable_cdi"}, key{"plugins", plugin, "cdi_spec_dirs"})
+	}
+	if changed := firstDifference(nil, c.dumped, after, ignored); changed != nil {
+		return fmt.Errorf("containerd says that the edit would also change %s; see it with --dry-run --binary %s, and make it by hand", changed, noBinary)
+	}
+	c.dumped = after
+	return nil
+}
+
+// noteCDI catches a setting that is in another version's table, which only containerd can translate.
+func (c *containerd) noteCDI() {
+	if !c.NRI || strings.Contains(strings.Join(c.Notes, ""), withoutCDI) {
+		return
+	}
+	dump, table := layer{values: c.dumped}, key{"plugins", criRuntimePlugin}
+	dirs, _ := dump.strings(table.With("cdi_spec_dirs")) // containerd wrote it
+	if table.With("enable_cdi").In(c.dumped) == false || len(dirs) > 0 && !containsPath(dirs, cdi.DefaultDir) {
+		c.note("containerd config dump shows CDI turned off, or no " + cdi.DefaultDir + " in cdi_spec_dirs. Until you change that, " + withoutCDI + ".")
+	}
+}
+
+func firstDifference(at key, a, b any, ignored []key) key {
+	if slices.ContainsFunc(ignored, func(k key) bool { return slices.Equal(k, at) }) {
+		return nil
+	}
+	left, isTable := a.(tomledit.Table)
+	right, isTableToo := b.(tomledit.Table)
+	if !isTable && !isTableToo && tomledit.Equal(a, b) {
+		return nil
+	} else if !isTable && a != nil || !isTableToo && b != nil {
+		return at
+	}
+	for _, table := range []tomledit.Table{left, right} {
+		for name := range table {
+			if found := firstDifference(at.With(name), left[name], right[name], ignored); found != nil {
+				return found
+			}
+		}
+	}
+	return nil
+}
+
+// dump returns the settings that containerd makes of some files.
+func (b *binary) dump(files layers) (settings tomledit.Table, err error) {
+	err = withCopies(files, func(_ string, copies []string) error {
+		for i, file := range files {
+			if importsKey.In(file.values) == nil {
+				continue
+			}
+			imports := []string{} // the first copy imports all the others, in order
+			if i == 0 {
+				imports = copies[1:]
+			}
+			content, err := tomledit.Set(file.content, importsKey, imports)
+			if err != nil {
+				return err
+			}
+			if err := os.WriteFile(copies[i], content, 0o600); err != nil {
+				return err
+			}
+		}
+		output, err := b.run(nil, "--config", copies[0], "config", "dump")
+		if err == nil {
+			settings, err = tomledit.Decode([]byte(output))
+		}
+		return err
+	})
+	return settings, err
+}
