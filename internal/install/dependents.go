@@ -11,8 +11,8 @@ import (
 
 // noteDependents lists the containers that still have a region, rootless ones included.
 func (p *planner) noteDependents() {
-	dirs := []string{"/run/gpufence"}
-	for _, pattern := range []string{"/run/user/*/gpufence", "/dev/shm/gpufence-*"} {
+	var dirs []string
+	for _, pattern := range region.DefaultStateDirs() {
 		matches, _ := p.root.glob(pattern) // the pattern is valid
 		dirs = append(dirs, matches...)
 	}

@@ -42,10 +42,22 @@ func isOwn(info fs.FileInfo) bool {
 	return ok && int(stat.Uid) == os.Geteuid()
 }
 
+const (
+	rootStateDir = "/run/gpufence"
+	runtimeDirs  = "/run/user/"         // and a user's ID
+	spareDirs    = "/dev/shm/gpufence-" // and the ID of a user who has none of those
+	stateDirName = "gpufence"
+)
+
+// DefaultStateDirs returns patterns that match the default state directories of root and of other users.
+func DefaultStateDirs() []string {
+	return []string{rootStateDir, filepath.Join(runtimeDirs+"*", stateDirName), spareDirs + "*"}
+}
+
 // DefaultStateDir returns the state directory of the calling user, on a tmpfs.
 func DefaultStateDir() string {
 	if !IsRootless() {
-		return "/run/gpufence"
+		return rootStateDir
 	}
 	// Only some of a container's hooks get an environment, and all must find the same directory.
 	uid, named := UserID(), ""
@@ -53,10 +65,10 @@ func DefaultStateDir() string {
 		uid, named = os.Geteuid(), os.Getenv("XDG_RUNTIME_DIR")
 	}
 	// su and sudo can leave the variable pointing at another user's directory.
-	for _, dir := range []string{named, fmt.Sprintf("/run/user/%d", uid)} {
+	for _, dir := range []string{named, fmt.Sprint(runtimeDirs, uid)} {
 		if filepath.IsAbs(dir) && checkPrivate(dir) == nil {
-			return filepath.Join(dir, "gpufence")
+			return filepath.Join(dir, stateDirName)
 		}
 	}
-	return fmt.Sprintf("/dev/shm/gpufence-%d", uid)
+	return fmt.Sprint(spareDirs, uid)
 }

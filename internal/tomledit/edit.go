@@ -1,6 +1,7 @@
 package tomledit
 
 import (
+	"bytes"
 	"fmt"
 	"slices"
 	"strings"
@@ -12,6 +13,11 @@ const (
 	addedMark   = "# added by gpufence"
 	removedMark = "# removed by gpufence:"
 )
+
+// IsMarked reports whether content holds a mark that Set leaves. It need not be TOML any more.
+func IsMarked(content []byte) bool {
+	return bytes.Contains(content, []byte(addedMark)) || bytes.Contains(content, []byte(removedMark))
+}
 
 // document is a file's lines, each with its own ending.
 type document struct {
