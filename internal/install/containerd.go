@@ -66,7 +66,7 @@ func (p *planner) installContainerd() error {
 func (p *planner) uninstallContainerd() error {
 	now, original, err := p.original()
 	if err != nil {
-		if content, _ := p.root.read(p.RuntimeConfig); content == nil || tomledit.IsMarked(content) || bytes.HasPrefix(content, []byte(createdMark)) {
+		if content, _ := p.root.read(p.RuntimeConfig); content == nil || bytes.Contains(content, []byte(tomledit.Signature)) {
 			return err
 		}
 		return nil // it is broken, but holds nothing of ours

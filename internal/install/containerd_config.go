@@ -12,7 +12,7 @@ import (
 )
 
 const (
-	createdMark   = "# created by gpufence\n"
+	createdMark   = "# created " + tomledit.Signature + "\n"
 	newestVersion = 4
 	maxImports    = 1000
 )

@@ -11,8 +11,8 @@ import (
 
 // noteDependents lists the containers that still have a region, rootless ones included.
 func (p *planner) noteDependents() {
-	var dirs []string
-	for _, pattern := range region.DefaultStateDirs() {
+	dirs := []string{region.RootStateDir}
+	for _, pattern := range region.UserStateDirs() {
 		matches, _ := p.root.glob(pattern) // the pattern is valid
 		dirs = append(dirs, matches...)
 	}

@@ -42,22 +42,24 @@ func isOwn(info fs.FileInfo) bool {
 	return ok && int(stat.Uid) == os.Geteuid()
 }
 
+// RootStateDir is root's default state directory.
+const RootStateDir = "/run/gpufence"
+
 const (
-	rootStateDir = "/run/gpufence"
 	runtimeDirs  = "/run/user/"         // and a user's ID
 	spareDirs    = "/dev/shm/gpufence-" // and the ID of a user who has none of those
 	stateDirName = "gpufence"
 )
 
-// DefaultStateDirs returns patterns that match the default state directories of root and of other users.
-func DefaultStateDirs() []string {
-	return []string{rootStateDir, filepath.Join(runtimeDirs+"*", stateDirName), spareDirs + "*"}
+// UserStateDirs returns patterns that match the default state directories of users other than root.
+func UserStateDirs() []string {
+	return []string{filepath.Join(runtimeDirs+"*", stateDirName), spareDirs + "*"}
 }
 
 // DefaultStateDir returns the state directory of the calling user, on a tmpfs.
 func DefaultStateDir() string {
 	if !IsRootless() {
-		return rootStateDir
+		return RootStateDir
 	}
 	// Only some of a container's hooks get an environment, and all must find the same directory.
 	uid, named := UserID(), ""

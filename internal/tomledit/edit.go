@@ -1,7 +1,6 @@
 package tomledit
 
 import (
-	"bytes"
 	"fmt"
 	"slices"
 	"strings"
@@ -9,15 +8,13 @@ import (
 	"github.com/pelletier/go-toml/v2/unstable"
 )
 
-const (
-	addedMark   = "# added by gpufence"
-	removedMark = "# removed by gpufence:"
-)
+// Signature is part of every mark, so it can be searched for in a file that no longer parses.
+const Signature = "by gpufence"
 
-// IsMarked reports whether content holds a mark that Set leaves. It need not be TOML any more.
-func IsMarked(content []byte) bool {
-	return bytes.Contains(content, []byte(addedMark)) || bytes.Contains(content, []byte(removedMark))
-}
+const (
+	addedMark   = "# added " + Signature
+	removedMark = "# removed " + Signature + ":"
+)
 
 // document is a file's lines, each with its own ending.
 type document struct {
