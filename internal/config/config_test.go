@@ -65,7 +65,7 @@ var mistakes = map[string]string{
 	"nriIndex: 100":                        "0 to 99",
 	"logLevel: info\nlogLevel: debug":      `line 2: key "logLevel" already set`,
 	"logLevel: info\n\tstateDir: /a":       "line 2",
-	"logLevel:info":                        "f, line 1: write one `key: value`",
+	"logLevel:info":                        "f, line 1: write one `key: value` on each line, with a plain space after the colon",
 	"# a\r\n---\r\n\r\nmode:\u00a0audit":   "f, line 4: write one `key: value` on each line, with a plain space",
 	"logLevel: info\n---\nlogLevel: debug": "f, line 2: more than one YAML document",
 }
