@@ -7,6 +7,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"syscall"
 )
 
 // Write replaces a file. finish gives the new one its mode, and syncs it if it must outlast a power
@@ -26,7 +27,8 @@ func WriteJSON(path string, value any) error {
 	if err != nil {
 		return err
 	}
-	temp, err := os.OpenFile(path+".new", os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
+	// O_NONBLOCK spares package os four calls of fcntl.
+	temp, err := os.OpenFile(path+".new", os.O_WRONLY|os.O_CREATE|os.O_TRUNC|syscall.O_NONBLOCK, 0o600)
 	if err != nil {
 		return err
 	}

@@ -9,8 +9,8 @@ import (
 
 // MakePrivate makes a directory that others can pass through but neither list nor change.
 func MakePrivate(dir string) error {
-	if _, err := os.Lstat(dir); !errors.Is(err, fs.ErrNotExist) {
-		return checkPrivate(dir)
+	if err := checkPrivate(dir); !errors.Is(err, fs.ErrNotExist) {
+		return err
 	}
 	if err := os.MkdirAll(dir, 0o711); err != nil {
 		return err
@@ -33,6 +33,9 @@ func checkPrivate(dir string) error {
 		}
 		if info.IsDir() && info.Mode()&0o002 != 0 {
 			return fmt.Errorf("%q is writable by other users", dir)
+		}
+		if info.Mode()&fs.ModeSymlink == 0 {
+			break
 		}
 	}
 	return nil

@@ -11,6 +11,7 @@ import (
 	"path/filepath"
 	"runtime"
 	"slices"
+	"sync"
 
 	"golang.org/x/sys/unix"
 
@@ -54,12 +55,14 @@ func withoutPath(err error) error {
 	return err
 }
 
+var executable = sync.OnceValues(os.Executable)
+
 func locate(path string) (string, error) {
 	if path != "" {
 		return filepath.Abs(path)
 	}
 	dirs := []string{"/usr/local/lib/gpufence", "/usr/lib/gpufence"}
-	if self, err := os.Executable(); err == nil {
+	if self, err := executable(); err == nil {
 		dirs = slices.Insert(dirs, 0, filepath.Dir(self), filepath.Join(self, "../../lib/gpufence"))
 	}
 	for _, dir := range dirs {
@@ -146,7 +149,7 @@ func (p *Publisher) copy(source string) (string, error) {
 // that is already there.
 func Place(path string, content []byte, mode os.FileMode) error {
 	if info, err := os.Lstat(path); err == nil && info.Mode() == mode {
-		if found, err := os.ReadFile(path); err == nil && bytes.Equal(found, content) {
+		if found, err := rawfile.Read(path); err == nil && bytes.Equal(found, content) {
 			return nil
 		}
 	}

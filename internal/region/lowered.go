@@ -17,7 +17,7 @@ func (r Region) WriteLowered(to Region, list []Limit) error {
 		stored.GPUs[i].Compute = limit.Compute
 	}
 	err = errors.Join(
-		writeFile(to.Path(LimitsFile), bytesOf(stored), 0o644),
+		writeFile(to.Path(LimitsFile), os.O_TRUNC, bytesOf(stored), 0o644),
 		os.Link(r.Path(LedgerFile), to.Path(LedgerFile)),
 	)
 	if err != nil || stored.ID == 0 { // A region of the first release has no more.

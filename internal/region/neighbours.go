@@ -58,11 +58,8 @@ func (r Region) Publish() error {
 		return err
 	}
 	n := r.Neighbours()
-	if err := errors.Join(makeDir(filepath.Dir(n.Dir), 0o700), makeDir(n.Dir, 0o755)); err != nil {
-		return err
-	}
 	for _, limit := range stored.GPUs[:stored.Header.GPUCount] {
-		if err := makeDir(n.dirOf(limit.UUID), 0o755); err != nil {
+		if err := n.makeDirOf(limit.UUID); err != nil {
 			return err
 		}
 		base := filepath.Join(n.dirOf(limit.UUID), ID(stored.ID).String())
@@ -116,13 +113,7 @@ func (n Neighbours) Prune() error {
 
 // notify makes every library list its neighbours again. They map the file, so it is never replaced or shortened.
 func (n Neighbours) notify() error {
-	file, err := os.OpenFile(filepath.Join(n.Dir, generationFile), os.O_WRONLY|os.O_CREATE|unix.O_NONBLOCK, 0o644)
-	if err != nil {
-		return err
-	}
-	defer file.Close()
-	_, err = file.WriteAt(bytesOf(new(newID())), 0)
-	return errors.Join(err, file.Chmod(0o644))
+	return writeFile(filepath.Join(n.Dir, generationFile), 0, bytesOf(new(newID())), 0o644)
 }
 
 // SharedPaths returns what the neighbours of a fence with some limits must be allowed to read.
@@ -133,6 +124,17 @@ func (r Region) SharedPaths(list []Limit) []string {
 		paths = append(paths, n.dirOf(limit.GPU))
 	}
 	return paths
+}
+
+// makeDirOf makes a GPU's directory. Its mode is set last, so one that has that mode needs nothing more.
+func (n Neighbours) makeDirOf(uuid gpu.UUID) error {
+	if info, err := os.Lstat(n.dirOf(uuid)); err == nil && info.Mode() == fs.ModeDir|0o755 {
+		return nil
+	}
+	if err := errors.Join(makeDir(filepath.Dir(n.Dir), 0o700), makeDir(n.Dir, 0o755)); err != nil {
+		return err
+	}
+	return makeDir(n.dirOf(uuid), 0o755)
 }
 
 // makeDir sets the mode whatever the umask.

@@ -3,9 +3,7 @@ package region
 import (
 	"bytes"
 	"encoding/json"
-	"errors"
 	"fmt"
-	"os"
 
 	"github.com/gpufence/gpufence/internal/rawfile"
 	"github.com/gpufence/gpufence/internal/request"
@@ -21,12 +19,8 @@ func (r Region) WriteOrigins(origins request.Origins) error {
 	if err != nil {
 		return err
 	}
-	file, err := os.OpenFile(r.Path(OriginsFile), os.O_WRONLY|os.O_CREATE, 0o644)
-	if err != nil {
-		return err
-	}
-	_, err = file.Write(append(content, bytes.Repeat([]byte(" "), pageSize-len(content)%pageSize)...))
-	return errors.Join(err, file.Chmod(0o644), file.Close())
+	padding := bytes.Repeat([]byte(" "), pageSize-len(content)%pageSize)
+	return writeFile(r.Path(OriginsFile), 0, append(content, padding...), 0o644)
 }
 
 // Origins reads what WriteOrigins wrote last. The first release's regions have none.

@@ -144,9 +144,10 @@ func (r Region) readLimits() (*limits, error) {
 	return &stored, nil
 }
 
-// open never waits: a container that holds a lease on its file would block a plain open.
-func open(path string, mode int) (*os.File, error) {
-	return os.OpenFile(path, mode|unix.O_NONBLOCK|unix.O_NOFOLLOW, 0)
+// open never waits: a container that holds a lease on its file would block a plain open. O_NONBLOCK also spares
+// package os four calls of fcntl for each file.
+func open(path string, flags int) (*os.File, error) {
+	return os.OpenFile(path, flags|unix.O_NONBLOCK|unix.O_NOFOLLOW, 0o644)
 }
 
 // Write makes the limits, an empty ledger and an empty activity file in the region's directory.
@@ -165,18 +166,20 @@ func (r Region) Write(list []Limit, policy Policy) error {
 	blank := make([]byte, gpusOffset+int64(len(list))*gpuLedgerSize)
 	copy(blank, bytesOf(new(newHeader(ledgerMagic, len(list)))))
 	return errors.Join(
-		writeFile(r.Path(LimitsFile), bytesOf(&stored), 0o644),
-		writeFile(r.Path(LedgerFile), blank, 0o666), // for any uid in the container
+		writeFile(r.Path(LimitsFile), os.O_TRUNC, bytesOf(&stored), 0o644),
+		writeFile(r.Path(LedgerFile), os.O_TRUNC, blank, 0o666), // for any uid in the container
 		os.Truncate(r.Path(LedgerFile), ledgerSize),
-		writeFile(r.Path(ActivityFile), make([]byte, len(list)*activitySize), 0o666),
+		writeFile(r.Path(ActivityFile), os.O_TRUNC, make([]byte, len(list)*activitySize), 0o666),
 		os.Symlink(neighboursPath, r.Path(NeighboursDir)), // for a command, which has no mounts
 	)
 }
 
 // writeFile sets the mode whatever the umask.
-func writeFile(path string, content []byte, mode os.FileMode) error {
-	if err := os.WriteFile(path, content, mode); err != nil {
+func writeFile(path string, flags int, content []byte, mode os.FileMode) error {
+	file, err := open(path, os.O_WRONLY|os.O_CREATE|flags)
+	if err != nil {
 		return err
 	}
-	return os.Chmod(path, mode)
+	_, err = file.Write(content)
+	return errors.Join(err, file.Chmod(mode), file.Close())
 }

@@ -93,21 +93,29 @@ func (s Store) create(
 	if err != nil {
 		return err
 	}
-	defer func() { _ = os.RemoveAll(dir) }() // It is still there only after a failure.
-	scratch := region.Region{Dir: dir}
-	if err := errors.Join(writeOwner(scratch, owner), scratch.Write(owner.Allocation.Limits, policy)); err != nil {
-		return err
+	err = fill(region.Region{Dir: dir}, owner, policy, prepare)
+	if err == nil {
+		err = os.Rename(dir, r.Dir)
 	}
-	for _, step := range prepare {
-		if err := step(scratch); err != nil {
-			return err
-		}
-	}
-	if err := os.Rename(scratch.Dir, r.Dir); err != nil {
+	if err != nil {
+		_ = os.RemoveAll(dir) // The first error is the one to report.
 		return err
 	}
 	if err := errors.Join(r.Publish(), s.Publish(Fence{Region: r, Owner: owner})); err != nil {
 		return errors.Join(err, s.Remove(r))
+	}
+	return nil
+}
+
+// fill writes the files of a region that is not under its name yet.
+func fill(r region.Region, owner allocation.Owner, policy region.Policy, prepare []func(region.Region) error) error {
+	if err := errors.Join(writeOwner(r, owner), r.Write(owner.Allocation.Limits, policy)); err != nil {
+		return err
+	}
+	for _, step := range prepare {
+		if err := step(r); err != nil {
+			return err
+		}
 	}
 	return nil
 }

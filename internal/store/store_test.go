@@ -191,3 +191,14 @@ func TestALockThatWaitedForAReleasedFenceLocksItsSuccessor(t *testing.T) {
 		t.Errorf("a second lock gave %v", err)
 	}
 }
+
+func TestFencesBesidesLeavesOutTheSkippedAndTheUnwanted(t *testing.T) {
+	store, skipped := newRegion(t)
+	wanted := must(store.Create(ownerOf("b", twoGPUs), region.Policy{}))
+	must(store.Create(ownerOf("c", twoGPUs), region.Policy{}))
+	isWanted := func(owner *allocation.Owner) bool { return owner.ID != "c" }
+	fences := must(store.FencesBesides(map[region.Region]bool{skipped: true}, isWanted))
+	if len(fences) != 1 || fences[0].Region != wanted || !slices.Equal(fences[0].Limits(), twoGPUs) {
+		t.Errorf("got %+v", fences)
+	}
+}
