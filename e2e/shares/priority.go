@@ -42,12 +42,14 @@ func priorityTrials() []trial {
 
 // served is what a service and the batch jobs beside it did.
 type served struct {
-	p50, p99 float64 // in milliseconds
-	busy     float64 // the part of the time in which the service had a request
-	jobs     float64 // steps a second
+	latencies series  // in milliseconds
+	busy      float64 // the part of the time in which the service had a request
+	jobs      float64 // steps a second
 }
 
-func (s served) String() string { return fmt.Sprintf("%.2f, %.2f", s.p50, s.p99) }
+func (s served) String() string {
+	return fmt.Sprintf("%.2f, %s", s.latencies.quantile(0.5), s.latencies.formatQuantile(0.99))
+}
 
 // serve measures the first group as a service, while the others are running.
 func serve(load string, window time.Duration, groups ...group) served {
@@ -60,10 +62,9 @@ func serve(load string, window time.Duration, groups ...group) served {
 	time.Sleep(window)
 	all := tell("lap", groups...)
 	tell("stop", groups[0])
-	result := served{
-		p50:  1000 * all[0].latencies.quantile(0.5),
-		p99:  1000 * all[0].latencies.quantile(0.99),
-		busy: all[0].busy,
+	result := served{busy: all[0].busy}
+	for _, seconds := range all[0].latencies {
+		result.latencies = append(result.latencies, 1000*seconds)
 	}
 	for _, job := range all[1:] {
 		result.jobs += job.rate
@@ -96,8 +97,8 @@ func (b *bench) priority(t trial, mostP50, mostP99 float64) {
 	b.setTerms()
 	again := serve(load, window/3, groups[0])
 
-	p50 := fenced.p50 / alone.p50
-	p99 := fenced.p99 / alone.p99
+	p50 := fenced.latencies.quantile(0.5) / alone.latencies.quantile(0.5)
+	p99 := fenced.latencies.quantile(0.99) / alone.latencies.quantile(0.99)
 	kept := fenced.jobs / withoutService / (1 - fenced.busy)
 	t.table.row(describe(t.tenants), alone.String(), again.String(), bare.String(), fenced.String(),
 		fmt.Sprintf("%.2f×, %.2f×", p50, p99), fmt.Sprintf("%.0f%%", 100*kept),
@@ -115,12 +116,12 @@ func speedTrials() []trial {
 // speed takes short turns, because a load that is bound by the CPU varies with the machine. The same processes run
 // in all of them, and with no share on the GPU their launches only pass through.
 func (b *bench) speed(t trial) {
-	const rounds = 10
+	const rounds = 40
 	groups := b.fenced(t.tenants)
 	turn := func(terms ...tenant) []figures {
 		b.setTerms(terms...)
 		tell("lap", groups...)
-		time.Sleep(b.window / 15)
+		time.Sleep(b.window / 30)
 		return tell("lap", groups...)
 	}
 	b.setTerms(t.tenants...)

@@ -52,6 +52,12 @@ func (s series) quantile(q float64) float64 {
 	return slices.Sorted(slices.Values(s))[int(q*float64(len(s)-1))]
 }
 
+// formatQuantile gives a quantile and its standard error, which follows from that of the number of values below it.
+func (s series) formatQuantile(q float64) string {
+	spread := math.Sqrt(q * (1 - q) / float64(len(s)))
+	return fmt.Sprintf("%.2f ± %.2f", s.quantile(q), (s.quantile(min(q+spread, 1))-s.quantile(max(q-spread, 0)))/2)
+}
+
 func verdict(isMet bool) string {
 	if isMet {
 		return "met"
