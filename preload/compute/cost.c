@@ -13,6 +13,11 @@
 #define TIME_EVERY (2 * MILLISECOND)
 // The host is slower to launch such a kernel than the GPU to run it, so it is timed less often.
 #define TINY (8 * MICROSECOND)
+// On an H200 a neighbour's turn added 380 us or more, and one kind of ResNet-50's varied by up to
+// 390 us. Queued work is interrupted about once in a time slice, so a kind that seems to be so more
+// often has launches of several lengths. Without this, ResNet-50 was charged 8% too little.
+#define BRIEF_TURN (500 * MICROSECOND)
+#define EXCUSE_EVERY (TIME_SLICE * 3 / 4)
 
 enum {
     PROBES = 4,
@@ -20,6 +25,7 @@ enum {
     MAX_UNTIMED = 4,
     MAX_DOUBTED = 3,
     NEGLIGIBLE_CONTENTION = 30,
+    CLEAR_CONTENTION = 500, // less can come of waiting for the first time slice
 };
 
 struct cost *costs_find(struct costs *costs, uint64_t key) {
@@ -38,7 +44,9 @@ struct cost *costs_find(struct costs *costs, uint64_t key) {
     SET(peak, MIN_COST);
     SET(until_timed, 0);
     SET(clean, 0);
+    SET(unexcused, EXCUSE_EVERY);
     SET(untimed, 0);
+    SET(shortest, 0);
     SET(timings, 0);
     return cost;
 }
@@ -101,11 +109,28 @@ static bool is_interrupted_as_usual(const struct cost *cost, struct timing timin
            timing.elapsed < clean + (clean / TIME_SLICE + 1) * longest_wait;
 }
 
+// A timing that seems clean is put down to a short interruption only so often, and not many times
+// in a row. Otherwise the work itself varies, or has changed.
+static bool take_excuse(struct cost *cost, struct timing timing) {
+    bool is_brief = timing.was_queued && timing.elapsed < GET(clean) + BRIEF_TURN;
+    uint64_t price = is_brief ? EXCUSE_EVERY : 0;
+    if (GET(doubted) >= MAX_DOUBTED || GET(unexcused) < price)
+        return false;
+    SET(doubted, (uint16_t)(GET(doubted) + 1));
+    SET(unexcused, GET(unexcused) - price);
+    return true;
+}
+
+// Returns how long it takes the other processes that are in flight to have one turn each.
+static uint64_t turns_of_others(struct timing timing) {
+    uint64_t switches = timing.contention + min(timing.contention, WHOLE);
+    return (timing.contention * TIME_SLICE + switches * SWITCH) / WHOLE;
+}
+
 // The driver takes processes in turn. After each of our slices, each other process that is in
 // flight has one, so the elapsed time says how many such rounds it holds.
 static uint64_t without_others(struct timing timing) {
-    uint64_t switches = timing.contention + min(timing.contention, WHOLE);
-    uint64_t others = (timing.contention * TIME_SLICE + switches * SWITCH) / WHOLE;
+    uint64_t others = turns_of_others(timing);
     uint64_t round = TIME_SLICE + others;
     uint64_t rounds = max((timing.elapsed + round / 2) / round, 1);
     // Where in a round the launch began and ended accounts for less than a slice.
@@ -121,15 +146,16 @@ static uint64_t own_time(struct cost *cost, struct timing timing) {
     bool holds_no_slice = timing.elapsed <= TIME_SLICE;
     // In an idle stream the GPU often turns to another process between an event and the launch.
     bool seems_clean = is_alone || (holds_no_slice && timing.was_queued);
-    // If too many timings in a row need such an excuse, the work itself has changed.
-    if (is_interrupted_as_usual(cost, timing) && (!seems_clean || GET(doubted) < MAX_DOUBTED)) {
-        SET(doubted, (uint16_t)(GET(doubted) + seems_clean));
+    if (is_interrupted_as_usual(cost, timing) && (!seems_clean || take_excuse(cost, timing)))
         return GET(clean);
-    }
     if (is_alone || holds_no_slice) {
         learn_clean(cost, timing.elapsed);
         return timing.elapsed;
     }
+    // The others had work, yet this took no longer than a clean timing. So that one was not clean:
+    // a process that is waiting for its work cannot say that it takes longer than expected.
+    if (timing.contention >= CLEAR_CONTENTION && timing.elapsed < GET(clean) + GET(clean) / 8)
+        SET(clean, 0);
     uint64_t clean = GET(clean);
     bool is_trusted = !timing.has_unknown || clean < 2 * TIME_SLICE;
     bool is_as_usual =
@@ -137,10 +163,26 @@ static uint64_t own_time(struct cost *cost, struct timing timing) {
     return is_as_usual ? timing.elapsed : without_others(timing);
 }
 
+// The launch after a blocking copy always finds its stream idle, and so first waits for the others'
+// turns: on an H200, one of 16 us took 2 ms. That wait is taken out, down to the kind's shortest
+// timing that cannot have held one.
+static uint64_t without_first_wait(struct cost *cost, struct timing timing, uint64_t own) {
+    uint64_t shortest = GET(shortest);
+    if (timing.was_queued || timing.contention < NEGLIGIBLE_CONTENTION) {
+        SET(shortest, shortest ? min(shortest, own) : own);
+        return own;
+    }
+    bool has_waited = timing.contention >= CLEAR_CONTENTION && own >= 2 * SWITCH;
+    if (!has_waited || own > TIME_SLICE || GET(timings) < FIRST_TIMINGS)
+        return own;
+    return min(own, max(subtract_or_zero(timing.elapsed, turns_of_others(timing)), shortest));
+}
+
 uint64_t cost_learn(struct cost *cost, struct timing timing) {
     timing.elapsed = max(timing.elapsed, MIN_COST);
-    uint64_t own = max(own_time(cost, timing), MIN_COST);
+    uint64_t own = max(without_first_wait(cost, timing, own_time(cost, timing)), MIN_COST);
     uint32_t timings = GET(timings);
+    SET(unexcused, min(GET(unexcused) + own, MAX_DOUBTED * EXCUSE_EVERY));
     if (timings < FIRST_TIMINGS) {
         SET(mean, timings ? min(GET(mean), own) : own);
         SET(peak, GET(mean));

@@ -10,6 +10,8 @@ struct cost {
     _Atomic uint64_t peak; // the highest of late; it decides how often the kind is timed
     _Atomic int64_t until_timed;
     _Atomic uint64_t clean, spread; // the mean and deviation of timings that nobody interrupted
+    _Atomic uint64_t shortest;      // of the timings that began without a wait
+    _Atomic uint64_t unexcused;     // own time that has been timed, less what EXCUSE_EVERY took
     _Atomic uint32_t timings;
     _Atomic uint16_t untimed; // launches before the first timing came in
     _Atomic uint16_t doubted; // timings in a row that were put down to short interruptions

@@ -83,6 +83,40 @@ TEST(the_slices_of_others_are_taken_out_of_a_timing) {
     CHECK(own > 2150 * MICROSECOND && own < 2350 * MICROSECOND);
 }
 
+// These are the times of a kind of ResNet-50's on an H200.
+TEST(a_kind_that_is_often_a_little_longer_is_charged_for_it) {
+    struct cost *cost = cost_of(26 * MICROSECOND);
+    uint64_t charged = 0;
+    for (int i = 0; i < 400; i++)
+        charged += learn_alone(cost, (i % 4 == 0 ? 292 : 26) * MICROSECOND);
+    CHECK(charged > 95 * (292 + 3 * 26) * MICROSECOND);
+}
+
+TEST(a_brief_turn_of_a_neighbour_in_each_time_slice_is_not_charged) {
+    struct cost *cost = cost_of(100 * MICROSECOND);
+    for (int i = 0; i < 400; i++) {
+        struct timing timing = {.contention = 200, .processes = 1, .was_queued = true};
+        timing.elapsed = (i % 20 == 0 ? 480 : 100) * MICROSECOND;
+        CHECK_EQUAL(cost_learn(cost, timing), 100 * MICROSECOND);
+    }
+}
+
+// An H200 gave these times for a kernel of 16 us that follows a blocking copy in fine-tuning.
+TEST(the_turn_that_others_take_before_a_launch_to_an_idle_stream_is_not_charged) {
+    const uint64_t timings[] = {1244, 2014, 1915, 2103, 2007, 1969, 828, 1942};
+    struct cost *cost = costs_find(&costs, 5);
+    for (unsigned i = 0; i < 40; i++)
+        cost_learn(cost, (struct timing){timings[i % 8] * MICROSECOND, WHOLE, 1});
+    CHECK(cost->mean < 50 * MICROSECOND);
+}
+
+TEST(a_kind_that_was_as_long_alone_is_not_taken_to_have_waited) {
+    struct cost *cost = cost_of(1250 * MICROSECOND);
+    for (unsigned i = 0; i < 40; i++)
+        cost_learn(cost, (struct timing){1250 * MICROSECOND, WHOLE, 1});
+    CHECK_EQUAL(cost->mean, 1250 * MICROSECOND);
+}
+
 // Half of the words are near the present, where they pass the first checks.
 static void fill_with_garbage(word *words, size_t size, uint64_t *seed, uint64_t now) {
     for (size_t i = 0; i < size / sizeof *words; i++) {
