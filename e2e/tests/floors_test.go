@@ -25,6 +25,11 @@ const (
 	withGaps       = "60 100 300" // The GPU is idle for a twentieth of the time.
 	hostBound      = "h8 200 100"
 	manyKinds      = "k1000 100000 0"
+	shortGraph     = "g1000 1 30" // It gives up half of each time slice.
+	longGraph      = "g3000 1 30" // It needs a second slice.
+	hugeKernel     = "20000 1 0"
+	oneToken       = "150 30 250"
+	training       = "100 500 1000"
 )
 
 // occupant is a fence and what its processes do.
@@ -86,14 +91,27 @@ func TestEachFenceInCompanyGetsItsFloor(t *testing.T) {
 		{{70, withGaps, 1}, {30, largeKernels, 4}},
 		{{70, withGaps, 1}, {0, largeKernels, 4}},
 		{{70, oneGraph, 1}, {0, deepQueue, 4}},
-		{{70, "20000 1 0", 1}, {0, "20000 1 0", 2}},
+		{{70, hugeKernel, 1}, {0, hugeKernel, 2}},
 		{{40, fourStreams, 1}, {30, largeKernels, 1}},
 		{{20, manyKinds, 1}, {40, largeKernels, 1}},
 		{{20, smallKernels, 1}, {30, varyingGraph, 1}, {50, largeKernels, 1}},
 		{{25, largeKernels, 1}, {25, oneGraph, 1}, {25, withGaps, 1}, {25, deepQueue, 1}},
+		{{70, varyingGraph, 1}, {0, largeKernels, 1}},
+		{{30, shortGraph, 1}, {70, largeKernels, 3}},
+		{{30, oneGraph, 1}, {70, deepQueue, 3}},
+		{{50, varyingKernels, 1}, {50, oneToken, 3}},
+		{{20, oneToken, 1}, {30, oneToken, 3}, {50, longGraph, 1}},
+		{{20, hugeKernel, 1}, {30, longGraph, 1}, {50, varyingKernels, 1}},
 	} {
 		t.Run(fmt.Sprint(occupants), func(t *testing.T) { eachGetsItsFloor(t, sim.Machine{}, occupants...) })
 	}
+}
+
+// The neighbour's processes wait for their work for longer than they said, so some timings beside them seem clean.
+func TestATimingThatOnlySeemedCleanIsForgotten(t *testing.T) {
+	w, all := company(t, sim.Machine{}, region.Policy{}, occupant{20, oneGraph, 1}, occupant{80, training, 3})
+	w.getsBetween(16, 24, warm, brief, all[0]...)
+	w.getsItsFloor(80, warm, brief, all[1]...)
 }
 
 // The library takes a slice to be 2 ms long, and may not know its own PID.

@@ -105,14 +105,20 @@ func (w *virtualWorld) gets(percent, within float64, from, to time.Duration, loa
 	w.getsBetween(percent-within, percent+within, from, to, loads...)
 }
 
-func (w *virtualWorld) getsBetween(least, most float64, from, to time.Duration, loads ...load) {
+// percentOf waits for some loads to end, and returns how much of the GPU they had between two instants.
+func (w *virtualWorld) percentOf(from, to time.Duration, loads ...load) float64 {
 	w.Helper()
 	var pids []int
 	for _, l := range loads {
 		l.result()
 		pids = append(pids, l.Cmd.Process.Pid)
 	}
-	got := 100 * w.sim.Share(from, to, pids...)
+	return 100 * w.sim.Share(from, to, pids...)
+}
+
+func (w *virtualWorld) getsBetween(least, most float64, from, to time.Duration, loads ...load) {
+	w.Helper()
+	got := w.percentOf(from, to, loads...)
 	w.Logf("%.1f%% for %.1f to %.1f%%", got, least, most)
 	if got < least || got > most {
 		w.Errorf("from %v to %v it had %.1f%% of the GPU; want %.1f to %.1f%%", from, to, got, least, most)

@@ -154,14 +154,24 @@ static void note_burst(struct gpu_state *state, bool has_ended) {
     state->activity->unused_turn = WHOLE - WHOLE * progress->recent_work / progress->recent_turns;
 }
 
+// Returns how long other processes' turns are expected to delay this one's queued work.
+static uint64_t expected_delay(const struct gpu_state *state) {
+    const struct contention *contention = &state->contention;
+    uint64_t remaining = state->progress.remaining;
+    uint64_t round = contention->busy * (TIME_SLICE + 2 * SWITCH);
+    uint64_t delay = remaining * (round / MICROSECOND) / (TIME_SLICE / MICROSECOND);
+    // The others' backlogs count each other's time.
+    uint64_t others_work = contention->backlog / (contention->busy + 1);
+    if (remaining > 0) // However little work it has, it waits for a whole round.
+        delay = max(delay, min(round, others_work));
+    // Neighbours add nothing while a priority has work.
+    return own_terms(state).priority ? min(delay, others_work) : delay;
+}
+
 static void publish(struct gpu_state *state, bool is_running, uint64_t now) {
     struct progress *progress = &state->progress;
     uint64_t unknown = min(state->gpu_ledger->calibration.unknown, WHOLE);
-    uint64_t delay =
-        progress->remaining * state->contention.busy * (TIME_SLICE + 2 * SWITCH) / TIME_SLICE;
-    // Neighbours add nothing while a priority has work. Their backlogs count each other's time.
-    if (own_terms(state).priority)
-        delay = min(delay, state->contention.backlog / (state->contention.busy + 1));
+    uint64_t delay = expected_delay(state);
     uint64_t backlog = progress->remaining + delay + progress->remaining * unknown / WHOLE;
     if (is_running) {
         backlog = max(backlog, MIN_BACKLOG);

@@ -3,13 +3,15 @@
 #include "os/minmax.h"
 
 // A fence's level is its usage in thousandths of what it is entitled to. The figures below are from
-// `make shares` on an H100.
+// `make shares` on an H100, unless they name the simulator.
 enum {
-    // Below this level a fence yields to nobody's claim of being behind. Switching between
-    // processes takes 5 to 8% of a full GPU, so every fence can reach it.
-    FLOOR = 900,
-    // A fence starts to yield this far ahead of a neighbour, and stops when it is as far behind. In
-    // between both run, so that one fills the other's gaps. 80 gave the same shares.
+    // No neighbour's claim of being behind holds a fence below this level. Switching between
+    // processes takes 5 to 8% of a full GPU, so every fence can reach it. It is the least that
+    // leaves any share nine tenths of itself, less one point.
+    FLOOR = 890,
+    // A fence starts to yield this far above its floor and a neighbour, and stops as far below
+    // either. 80 gave the same shares. With no margin at the floor, a fence launched there in such
+    // small amounts that switching took 16% of the simulator's GPU.
     MARGIN = 30,
     // Usage jumps at a launch, so a part of the launch counts beforehand, up to this level.
     MAX_ADVANCE = 300,
@@ -21,8 +23,8 @@ enum {
     // Beside a service whose requests are long, the queue may be this part of one.
     PART_OF_REQUEST = 40,
     // A model with gaps between its kernels needs the GPU for longer than its GPU time: fine-tuning
-    // keeps it 74% busy. We yield to one that is behind for this part of the time that it is
-    // entitled to, and no longer.
+    // keeps it 74% busy. We wait through the gaps of one that is behind until we have yielded for
+    // this part of the time that it is entitled to.
     GAP_ALLOWANCE = 1400,
 };
 
@@ -33,11 +35,18 @@ enum {
 #define SHORT_QUEUE (2 * MILLISECOND)
 // Beside a priority, 200, 400 and 800 us gave an encoder 1.2, 1.5 and 2.1 times its p99 alone.
 #define PRIORITY_QUEUE (200 * MICROSECOND)
+// A request that was waiting behind another is launched this soon after that one's work ends. On an
+// H200, waiting for it took an encoder's p95 from 2.4 to 2.1 ms.
+#define NEXT_REQUEST (300 * MICROSECOND)
 
 #define PAUSE (20 * MILLISECOND)     // a neighbour that has been idle for less is only pausing
 #define PRIORITY_IDLE (10 * SECOND)  // after this, a service is no longer kept a short queue for
 #define SAVED_YIELD SECOND           // how long a neighbour can save up its right to be yielded to
 #define MAX_LINGER (5 * MILLISECOND) // with MAX_SILENCE, this stays under 100 ms
+// A neighbour's launch may run for longer than it said, so we wait this much more for each
+// thousandth by which it stays behind. On the simulator, a graph of varying cost with a share of 70
+// got 56 without that.
+#define LINGER_FOR_LEAD (20 * MICROSECOND)
 #define LOOK_AGAIN TIME_SLICE
 #define TURN (10 * TIME_SLICE) // two fences have work for a fiftieth of this at each change
 
@@ -70,10 +79,19 @@ static uint64_t level(uint64_t usage, uint64_t entitled) {
     return usage * WHOLE / (USAGE_WINDOW / WHOLE * entitled);
 }
 
+static void yield(struct verdict *verdict, const struct neighbour *neighbour, uint64_t work_until,
+                  uint64_t now) {
+    uint64_t until = min(work_until, now + LOOK_AGAIN);
+    if (until > max(verdict->yield_until, now)) {
+        verdict->yield_until = until;
+        verdict->yield_to = neighbour->id;
+    }
+}
+
 // We count the time that we yield, so a neighbour cannot claim more than `due` thousandths of the
-// time, whatever it writes.
-static void yield(struct verdict *verdict, struct neighbour *neighbour, uint64_t due,
-                  uint64_t work_until, uint64_t now) {
+// time in this way, whatever it writes.
+static void yield_within(struct verdict *verdict, struct neighbour *neighbour, uint64_t due,
+                         uint64_t work_until, uint64_t now) {
     uint64_t until = min(work_until, now + LOOK_AGAIN);
     struct history *history = &neighbour->history;
     if (history->paid_until > now) {
@@ -84,10 +102,7 @@ static void yield(struct verdict *verdict, struct neighbour *neighbour, uint64_t
             max(history->paid_until, subtract_or_zero(now, SAVED_YIELD)) + more * WHOLE / due;
         history->yielded_until = until;
     }
-    if (until > max(verdict->yield_until, now)) {
-        verdict->yield_until = until;
-        verdict->yield_to = neighbour->id;
-    }
+    yield(verdict, neighbour, until, now);
 }
 
 static bool is_ahead(const struct neighbour *neighbour, struct standing own, uint64_t mine,
@@ -95,14 +110,15 @@ static bool is_ahead(const struct neighbour *neighbour, struct standing own, uin
     bool is_borrowing = own.terms.share != 0 && own.terms.lend && mine > WHOLE;
     if (neighbour->terms.share == 0 && !is_borrowing)
         return false;
-    return mine > FLOOR && (own.is_yielding ? mine + MARGIN > theirs : mine > theirs + MARGIN);
+    uint64_t threshold = max(theirs, FLOOR);
+    return mine > (own.is_yielding ? threshold - MARGIN : threshold + MARGIN);
 }
 
 // A short queue costs throughput, so a fence keeps one only past its floor.
-// Returns whether the service is owed the GPU now.
-static bool yield_to_priority(struct verdict *verdict, struct neighbour *service,
+static void yield_to_priority(struct verdict *verdict, struct neighbour *service,
                               bool is_past_floor, uint64_t entitled, uint64_t now) {
-    uint64_t until = max(service->activity.work_until, service->activity.seen_at + PRIORITY_LINGER);
+    uint64_t until = max(service->activity.work_until + NEXT_REQUEST,
+                         service->activity.seen_at + PRIORITY_LINGER);
     struct history *history = &service->history;
     if (until > now) {
         if (now > history->request_ended + PRIORITY_LINGER) {
@@ -117,8 +133,7 @@ static bool yield_to_priority(struct verdict *verdict, struct neighbour *service
         verdict->max_queue = min(verdict->max_queue, bound);
         verdict->is_beside_service = true;
     }
-    yield(verdict, service, entitled, until, now);
-    return verdict->yield_to == service->id;
+    yield_within(verdict, service, entitled, until, now);
 }
 
 // A neighbour that waits for its work cannot say that what others launch meanwhile delays it. Each
@@ -145,21 +160,23 @@ static void follow_delay(struct neighbour *neighbour, uint64_t all_charged, unsi
 
 static void consider(struct verdict *verdict, struct neighbour *neighbour, struct standing own,
                      uint64_t mine, uint64_t entitled, uint64_t now) {
-    if (neighbour->terms.priority && !own.terms.priority &&
-        yield_to_priority(verdict, neighbour, own.terms.share == 0 || mine > FLOOR, entitled, now))
+    if (neighbour->terms.priority && !own.terms.priority) {
+        yield_to_priority(verdict, neighbour, own.terms.share == 0 || mine > FLOOR, entitled, now);
         return;
+    }
     uint64_t work_until = neighbour->activity.work_until + neighbour->history.delay;
     uint64_t theirs = level(neighbour->activity.usage, entitled);
     if (work_until + PAUSE < now || !is_ahead(neighbour, own, mine, theirs))
         return;
     verdict->max_queue = min(verdict->max_queue, SHORT_QUEUE / min(own.busy + 1, MAX_QUEUE_PARTS));
+    yield(verdict, neighbour, work_until, now);
     // One that is short of its share is also waited for between its launches. One that reaches its
     // share is not, so that lent time keeps the GPU full.
-    uint64_t linger = min(max(LINGER, own.cost / 4), MAX_LINGER);
+    uint64_t lead = subtract_or_zero(mine, theirs + 2 * MARGIN);
+    uint64_t linger = min(max(LINGER, own.cost / 4) + lead * LINGER_FOR_LEAD, MAX_LINGER);
     if (theirs < WHOLE && now - neighbour->activity.capped_at > USAGE_WINDOW)
-        yield(verdict, neighbour, entitled * GAP_ALLOWANCE / WHOLE, work_until + linger, now);
-    else
-        yield(verdict, neighbour, WHOLE, work_until, now);
+        yield_within(verdict, neighbour, entitled * GAP_ALLOWANCE / WHOLE, work_until + linger,
+                     now);
 }
 
 // Every process works out the same order for each turn. A fence is first about as often as its part
@@ -179,7 +196,7 @@ static void take_turns(struct verdict *verdict, struct neighbours *neighbours, u
         uint64_t until = min(neighbour->activity.turn_until, turn_ends);
         if (until > now &&
             rank(neighbour->id, entitlement(neighbour->terms.share, totals), now) < mine)
-            yield(verdict, neighbour, WHOLE, until, now);
+            yield(verdict, neighbour, until, now);
     }
 }
 

@@ -22,6 +22,7 @@
 #define MAX_SLEEP (50 * MILLISECOND) // a changed share must show within 200 ms
 #define MIN_POLL (20 * MICROSECOND)  // about what waking a thread takes
 #define MAX_POLL MILLISECOND
+#define MIN_QUEUE (2 * MIN_POLL) // keeps the GPU busy while a thread wakes and launches
 // A stream may be waiting for work that is yet to be launched, so every wait for the GPU must end.
 #define MAX_FIRST_TIMING (5 * SECOND)
 #define GRACE (100 * MILLISECOND)
@@ -86,8 +87,10 @@ static uint64_t queue_full_until(const struct launch *launch, const struct timer
         uint64_t waited = subtract_or_zero(launch->now, timer->samples[0].launched_at);
         return launch->now + min(max(waited / 4, MIN_POLL), MAX_POLL);
     }
-    uint64_t excess =
-        subtract_or_zero(launch->state->progress.remaining, launch->verdict.max_queue);
+    uint64_t allowed = launch->verdict.max_queue;
+    if (launch->verdict.is_beside_service) // A request would wait for this launch too.
+        allowed = max(subtract_or_zero(allowed, launch->cost->mean), MIN_QUEUE);
+    uint64_t excess = subtract_or_zero(launch->state->progress.remaining, allowed);
     if (never_waits || excess == 0 || !timer_next_due(timer, launch->now))
         return 0;
     // Beyond its own time, the excess is waiting for other processes' slices.
