@@ -164,6 +164,18 @@ func TestTheGapsOfANeighbourAtItsCapAreLent(t *testing.T) {
 	w.getsBetween(70, 90, warm, brief, borrower)
 }
 
+// The neighbour rests with work queued, which ends sooner than it expected because the borrower yields.
+func TestTheRestsOfANeighbourAtItsCapAreLent(t *testing.T) {
+	for _, step := range []string{training, largeKernels} {
+		t.Run(step, func(t *testing.T) {
+			w := newVirtualWorld(t, sim.Machine{VirtualClock: 2})
+			borrower := w.load(w.fence(20, region.Policy{Lend: true}), largeKernels, 0, brief)
+			w.gets(30, 1, warm, brief, w.load(w.fence(30, region.Policy{}), step, 0, brief))
+			w.getsBetween(63, 70, warm, brief, borrower)
+		})
+	}
+}
+
 // Such a neighbour always has work and never reaches its share.
 func TestAHostBoundNeighbourLeavesTheRestOfTheGPU(t *testing.T) {
 	w, all := company(t, sim.Machine{}, region.Policy{}, occupant{40, hostBound, 1}, occupant{0, largeKernels, 1})
@@ -226,6 +238,20 @@ func TestAChangedShareHoldsWithin200ms(t *testing.T) {
 				want = 100
 			}
 			w.gets(want, 5, warm+200*ms, warm+600*ms, w.load(fence, c.step, 0, 3*second))
+		})
+	}
+}
+
+func TestALoadWithinItsNewShareDoesNotWait(t *testing.T) {
+	for _, from := range []uint64{0, 90} {
+		t.Run(fmt.Sprint(from), func(t *testing.T) {
+			w := newVirtualWorld(t, sim.Machine{VirtualClock: 1})
+			fence := w.fence(from, region.Policy{})
+			w.setAt(warm, fence, 50, false)
+			w.load(fence, hostBound, 0, brief).result()
+			used := w.usage(fence).GPUs[0]
+			equal(w.world, "the time that it waited, and whether it was charged",
+				fmt.Sprint(used.Throttled, used.GPUTime > second/2), "0s true")
 		})
 	}
 }

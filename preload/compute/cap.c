@@ -5,6 +5,8 @@
 
 // A fence may save up its share for this long, so a bursty load under its share never waits.
 #define BURST_TIME (500 * MILLISECOND)
+// With nothing saved, even a load that is far within its new share would rest at its next launch.
+#define KEPT_SAVINGS (20 * MILLISECOND)
 #define MAX_DEBT (3600 * SECOND)
 
 // Returns the part of the GPU that the fence may use now. WHOLE means that it never waits.
@@ -15,15 +17,17 @@ static uint64_t current_rate(const struct sharing *sharing, struct terms terms) 
 }
 
 // Debt is stored as a time, so whoever first sees a new rate converts it. A lower rate ends the
-// savings, so that it shows at once.
+// savings, all but a little, so that it shows at once.
 static uint64_t follow_rate(struct gpu_ledger *ledger, struct terms terms, uint64_t now) {
     uint64_t rate = current_rate(&ledger->sharing, terms);
     if (ledger->sharing.rate == rate)
         return rate;
     uint64_t before = min(atomic_exchange(&ledger->sharing.rate, rate), WHOLE);
     uint64_t debt = min(subtract_or_zero(ledger->pace.paid_until, now), MAX_DEBT);
-    if (debt > 0 || before > rate)
+    if (debt > 0)
         ledger->pace.paid_until = rate == WHOLE ? now : now + debt * before / rate;
+    else if (before > rate)
+        ledger->pace.paid_until = max(ledger->pace.paid_until, subtract_or_zero(now, KEPT_SAVINGS));
     return rate;
 }
 

@@ -44,7 +44,7 @@ struct launch {
     // These are from the latest look.
     struct verdict verdict;
     uint64_t queue_full_until; // when to look at this process's queue again, or 0 if it has room
-    uint64_t next_finish;      // when a running sample should be done, or 0 if there is none
+    uint64_t next_finish;      // when the queued work can be done, or 0 if no sample is running
 };
 
 void throttle_expect_captures(void) {
@@ -138,8 +138,9 @@ static void look(struct launch *launch) {
     if (launch->verdict.is_beside_service &&
         (launch->queue_full_until || (standing.wants_turns && launch->verdict.yield_until)))
         state->activity->turn_until = max(launch->now, launch->verdict.yield_until) + WANTS_TURNS;
+    // Neighbours that yield do not delay the work, and must hear at once that it has ended.
     if (timer_next_due(timer, launch->now))
-        launch->next_finish = max(state->progress.busy_until, launch->now + MAX_POLL);
+        launch->next_finish = launch->now + max(state->progress.remaining, MAX_POLL);
     state->locked = false;
 }
 
