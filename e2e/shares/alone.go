@@ -16,7 +16,7 @@ var (
 	aloneTable  = &table{
 		name:    "alone",
 		title:   "Alone: GPU time by NVML, in percent (target: within 2 points of a share that the load can fill)",
-		columns: []string{"Load", "Bare driver", "70%", "30%", "10%", "Target"},
+		columns: []string{"Load", "Bare driver", "No share", "70%", "30%", "10%", "Target"},
 	}
 	startTable = &table{
 		name:    "start",
@@ -49,12 +49,12 @@ func (b *bench) alone(t trial) {
 	b.runAlone(t.tenants)
 	bare := b.solos[load].utilization
 	groups := b.fenced(t.tenants)
-	cells := []string{load, fmt.Sprintf("%.0f", bare)}
-	isMet := true
-	// A share that is lowered starts with nothing saved.
-	b.setTerms(tenant{share: 100})
 	start(t.tenants, groups)
-	time.Sleep(settle / 3)
+	time.Sleep(settle * 2 / 3)
+	// What a load that is bound by the CPU can fill varies with the process and the minute.
+	most := b.utilization(b.window / 3)
+	cells := []string{load, fmt.Sprintf("%.0f", bare), fmt.Sprintf("%.0f", most)}
+	isMet := true
 	for _, share := range aloneShares {
 		b.setTerms(tenant{share: share})
 		time.Sleep(settle * 2 / 3)
@@ -63,7 +63,7 @@ func (b *bench) alone(t trial) {
 			got = append(got, b.utilization(b.window*4/5/laps))
 		}
 		cells = append(cells, got.format(1))
-		isMet = isMet && (math.Abs(got.mean()-float64(share)) <= 2 || bare < float64(share)+2)
+		isMet = isMet && (math.Abs(got.mean()-float64(share)) <= 2 || most < float64(share)+2)
 	}
 	b.setTerms()
 	tell("stop", groups...)
