@@ -30,6 +30,7 @@ const (
 	hugeKernel     = "20000 1 0"
 	oneToken       = "150 30 250"
 	training       = "100 500 1000"
+	fineTuning     = "k40 1000 0 h6 200 0 k12 1000 0 h6 200 100" // It keeps a GPU 89% busy.
 )
 
 // occupant is a fence and what its processes do.
@@ -240,6 +241,14 @@ func TestAChangedShareHoldsWithin200ms(t *testing.T) {
 			w.gets(want, 5, warm+200*ms, warm+600*ms, w.load(fence, c.step, 0, 3*second))
 		})
 	}
+}
+
+// The readings then hold work from before the share, which must not be taken for an error in the estimates.
+func TestAFirstShareIsAccurateForALoadOfManySmallKernels(t *testing.T) {
+	w := newVirtualWorld(t, sim.Machine{VirtualClock: 1})
+	fence := w.fence(0, region.Policy{})
+	w.setAt(warm, fence, 70, false)
+	w.gets(70, 2, warm+400*ms, brief, w.load(fence, fineTuning, 0, brief))
 }
 
 func TestALoadWithinItsNewShareDoesNotWait(t *testing.T) {

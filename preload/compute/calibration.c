@@ -135,11 +135,14 @@ static bool names_another(struct calibration *calibration, const struct reading 
 
 static void add_to_sums(struct calibration *calibration, struct period period, bool afresh) {
     uint64_t kept = afresh ? 0 : WHOLE * SCALE_WINDOW / (SCALE_WINDOW + period.length);
-    calibration->recent_busy = calibration->recent_busy * kept / WHOLE + period.busy;
+    // The readings cover up to a period more or less than the cost does, so they are scaled to it.
+    uint64_t span = min(period.elapsed, period.length + READING_PERIOD);
+    uint64_t busy = span * (WHOLE * period.busy / period.length) / WHOLE;
+    calibration->recent_busy = calibration->recent_busy * kept / WHOLE + busy;
     calibration->recent_cost = calibration->recent_cost * kept / WHOLE + period.cost;
     calibration->recent_launches = calibration->recent_launches * kept / WHOLE + period.launches;
     calibration->recent_neighbours =
-        calibration->recent_neighbours * kept / WHOLE + min(period.neighbours, period.busy);
+        calibration->recent_neighbours * kept / WHOLE + min(period.neighbours, busy);
 }
 
 static bool can_busy_time_be_ours(const struct calibration *calibration) {
@@ -236,6 +239,9 @@ int64_t calibration_update(struct gpu_ledger *ledger, const struct reading *read
         return 0;
     struct period period = end_period(calibration, known, now);
     add_readings(&period, readings, count, since);
+    uint64_t busy = min(readings[count - 1].busy, FULLY_BUSY) * WHOLE / FULLY_BUSY;
+    if (since == 0) // The next reading will hold work from before the share, which has no cost.
+        calibration->cost = READING_PERIOD / 2 * busy / WHOLE;
 
     uint64_t quiet_for = subtract_or_zero(now, known->neighbours.work_until + 2 * READING_PERIOD);
     bool has_neighbour = quiet_for < period.length;
@@ -251,7 +257,6 @@ int64_t calibration_update(struct gpu_ledger *ledger, const struct reading *read
         set_blindness(&ledger->pace, BLIND_UNNAMED, must_infer && has_unknown);
         update_corrections(calibration, !has_neighbour && !has_unknown, period.streams);
     }
-    uint64_t busy = min(readings[count - 1].busy, FULLY_BUSY) * WHOLE / FULLY_BUSY;
     ledger->sharing.loan = has_unknown ? next_loan(ledger->sharing.loan, busy) : WHOLE;
     if (!has_neighbour && !has_unknown) {
         calibration->unknown = 0;
