@@ -6,7 +6,7 @@
 // `make shares` on an H100, unless they name the simulator.
 enum {
     // No neighbour's claim of being behind holds a fence below this level. Switching between
-    // processes takes 5 to 8% of a full GPU, so every fence can reach it. It is the least that
+    // processes takes 5 to 10% of a full GPU, so each fence can reach it. It is the least that
     // leaves any share nine tenths of itself, less one point.
     FLOOR = 890,
     // A fence starts to yield this far above its floor and a neighbour, and stops as far below
