@@ -169,10 +169,11 @@ func (c *cluster) leavesFragmentsPending(t *testing.T) {
 	c.clear(t)
 
 	onSmall := fmt.Sprintf("metadata: {annotations: {select.gpufence.io: '%s,%s'}}", sim.UUID(0), sim.UUID(1))
+	// They come one by one, because the scheduler can count a claim twice while it binds that claim's pod.
 	for i := range 8 {
 		ok(t, c.post(with(t, sleeper(t, fmt.Sprint("quarter", i), "gpufence.io/millis: 250"), "%s", onSmall)))
+		c.awaitRunning(t, i+1)
 	}
-	c.awaitRunning(t, 8)
 	oneOnEach := map[string]string{}
 	for name, found := range limits(t) {
 		oneOnEach[found[0].GPU.String()] = strings.Split(name, "/")[1]
