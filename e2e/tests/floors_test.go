@@ -61,10 +61,13 @@ func company(t *testing.T, machine sim.Machine, policy region.Policy, occupants 
 	return w, all
 }
 
-// getsItsFloor checks for at least nine tenths of a share less one point, and at most four points over it.
+// targetOf is from nine tenths of a share less one point, to four points over it.
+func targetOf(percent float64) (least, most float64) { return 0.9*percent - 1, percent + 4 }
+
 func (w *virtualWorld) getsItsFloor(percent float64, from, to time.Duration, loads ...load) {
 	w.Helper()
-	w.getsBetween(0.9*percent-1, percent+4, from, to, loads...)
+	least, most := targetOf(percent)
+	w.getsBetween(least, most, from, to, loads...)
 }
 
 func eachGetsItsFloor(t *testing.T, machine sim.Machine, occupants ...occupant) {

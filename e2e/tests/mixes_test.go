@@ -43,7 +43,8 @@ func TestRandomMixesComeCloseToTheirShares(t *testing.T) {
 			for i, occupant := range occupants {
 				if share := float64(occupant.percent); share != 0 {
 					got := w.percentOf(warm, brief, all[i]...)
-					miss = max(miss, 0.9*share-1-got, got-share-4)
+					least, most := targetOf(share)
+					miss = max(miss, least-got, got-most)
 				}
 			}
 			if miss > 0 {

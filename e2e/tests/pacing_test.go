@@ -211,7 +211,7 @@ func TestEachOfAPairGetsItsShare(t *testing.T) {
 
 // Every timing of a long launch then includes the neighbour's slices.
 func TestBesideANeighbourThatNeverRestsALoadGetsItsShare(t *testing.T) {
-	for _, step := range []string{largeKernels, oneGraph, "20000 1 0"} {
+	for _, step := range []string{largeKernels, oneGraph, hugeKernel} {
 		t.Run(step, func(t *testing.T) {
 			w := newVirtualWorld(t, sim.Machine{VirtualClock: 2})
 			w.load(w.fence(0, region.Policy{}), largeKernels, 0, end)
@@ -300,7 +300,7 @@ func TestAProcessThatWaitsMostOfItsTimeSaysSoOnce(t *testing.T) {
 	for percent, lines := range map[uint64]int{10: 1, 70: 0} {
 		t.Run(fmt.Sprint(percent), func(t *testing.T) {
 			w := newVirtualWorld(t, sim.Machine{VirtualClock: 1})
-			l := w.load(w.fence(percent, region.Policy{}), "20000 1 0", 0, twoPeriods)
+			l := w.load(w.fence(percent, region.Policy{}), hugeKernel, 0, twoPeriods)
 			l.result()
 			equal(w.world, "lines about waiting", strings.Count(l.Log.String(), waitedMostly), lines)
 			if lines > 0 {
@@ -311,8 +311,8 @@ func TestAProcessThatWaitsMostOfItsTimeSaysSoOnce(t *testing.T) {
 	}
 	t.Run("beside a share", func(t *testing.T) {
 		w := newVirtualWorld(t, sim.Machine{VirtualClock: 2})
-		w.load(w.fence(90, region.Policy{}), "20000 1 0", 0, 12*second)
-		l := w.load(w.fence(0, region.Policy{}), "20000 1 0", 0, 12*second)
+		w.load(w.fence(90, region.Policy{}), hugeKernel, 0, 12*second)
+		l := w.load(w.fence(0, region.Policy{}), hugeKernel, 0, 12*second)
 		l.result()
 		w.hasLine(l.Log.String(), waitedMostly+`\d+% of the last 10 s, for neighbours that have a share .*`)
 	})
