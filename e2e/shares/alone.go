@@ -59,8 +59,8 @@ func (b *bench) alone(t trial) {
 		b.setTerms(tenant{share: share})
 		time.Sleep(settle * 2 / 3)
 		var got series
-		for range laps {
-			got = append(got, b.utilization(b.window*4/5/laps))
+		for range laps { // A lap spans several of the longest steps and rests.
+			got = append(got, b.utilization(b.window*3/2/laps))
 		}
 		cells = append(cells, got.format(1))
 		isMet = isMet && (math.Abs(got.mean()-float64(share)) <= 2 || most < float64(share)+2)

@@ -64,7 +64,7 @@ func (b *bench) company(t trial) {
 	groups = b.fenced(t.tenants)
 	b.setTerms(t.tenants...)
 	start(t.tenants, groups)
-	time.Sleep(settle) // The fences start with savings, and with no timing of these loads.
+	time.Sleep(settle) // The fences start with no timing of these loads.
 	began := time.Now()
 	before := b.charged(t.tenants)
 	fenced, card := b.measure(b.window, groups...)

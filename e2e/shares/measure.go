@@ -112,9 +112,6 @@ func (b *bench) runAlone(tenants []tenant) {
 
 // gpuTime is for a GPU that is shared, where NVML gives each reading whole to one process. It is the steps done, at
 // the GPU time that a step took alone, in percent.
-func (b *bench) gpuTime(load string, rates series) (times series) {
-	for _, rate := range rates {
-		times = append(times, rate/b.solos[load].rate*b.solos[load].utilization)
-	}
-	return times
+func (b *bench) gpuTime(load string, rates series) series {
+	return rates.times(b.solos[load].utilization / b.solos[load].rate)
 }

@@ -10,7 +10,7 @@ var (
 	priorityTable = &table{
 		name: "priority",
 		title: "A service with a high priority: p50 and p99 in ms, and how much the batch jobs keep of the time " +
-			"in which it has no request (target: 85%)",
+			"in which it has no request, in percent (target: 85)",
 		columns: []string{
 			"Service, batch jobs", "Alone", "Alone again", "Bare driver", "Fenced", "Of alone", "Jobs keep", "Target",
 		},
@@ -42,9 +42,8 @@ func priorityTrials() []trial {
 
 // served is what a service and the batch jobs beside it did.
 type served struct {
-	latencies series  // in milliseconds
-	busy      float64 // the part of the time in which the service had a request
-	jobs      float64 // steps a second
+	latencies series // in milliseconds
+	jobs      series // in each lap, their steps for each second in which the service had no request
 }
 
 func (s served) String() string {
@@ -59,50 +58,54 @@ func serve(load string, window time.Duration, groups ...group) served {
 	time.Sleep(settle / 2)
 	tell("lap", groups[1:]...)
 	tell(request, groups[0])
-	time.Sleep(window)
-	all := tell("lap", groups...)
+	var result served
+	for range laps {
+		time.Sleep(window / laps)
+		all := tell("lap", groups...)
+		for _, seconds := range all[0].latencies {
+			result.latencies = append(result.latencies, 1000*seconds)
+		}
+		var rate float64
+		for _, job := range all[1:] {
+			rate += job.rate
+		}
+		result.jobs = append(result.jobs, rate/(1-all[0].busy))
+	}
 	tell("stop", groups[0])
-	result := served{busy: all[0].busy}
-	for _, seconds := range all[0].latencies {
-		result.latencies = append(result.latencies, 1000*seconds)
-	}
-	for _, job := range all[1:] {
-		result.jobs += job.rate
-	}
 	return result
 }
 
-// priority compares with the service's own process alone, since two processes differ in speed. With no share on the
-// GPU its launches only pass through.
+// priority compares the service and the jobs with their own processes alone, since two processes differ in speed.
+// With no share on the GPU their launches only pass through.
 func (b *bench) priority(t trial, mostP50, mostP99 float64) {
 	load := t.tenants[0].load
-	window := 2 * b.window
+	window := 3 * b.window
 	groups := b.unfenced(t.tenants)
+	start(t.tenants[1:], groups[1:])
+	bare := serve(load, window/4, groups...)
+	tell("stop", groups...)
+
+	groups = b.fenced(t.tenants)
+	alone := serve(load, window, groups[0])
 	start(t.tenants[1:], groups[1:])
 	rates, _ := b.measure(b.window/2, groups[1:]...)
 	var withoutService float64
 	for _, rate := range rates {
 		withoutService += rate.mean()
 	}
-	bare := serve(load, window/3, groups...)
-	tell("stop", groups...)
-
-	groups = b.fenced(t.tenants)
-	alone := serve(load, window, groups[0])
 	b.setTerms(t.tenants...)
-	start(t.tenants[1:], groups[1:])
 	time.Sleep(settle)
 	fenced := serve(load, window, groups...)
 	tell("stop", groups...)
 	b.setTerms()
-	again := serve(load, window/3, groups[0])
+	again := serve(load, window/4, groups[0])
 
 	p50 := fenced.latencies.quantile(0.5) / alone.latencies.quantile(0.5)
 	p99 := fenced.latencies.quantile(0.99) / alone.latencies.quantile(0.99)
-	kept := fenced.jobs / withoutService / (1 - fenced.busy)
+	kept := fenced.jobs.times(100 / withoutService)
 	t.table.row(describe(t.tenants), alone.String(), again.String(), bare.String(), fenced.String(),
-		fmt.Sprintf("%.2f×, %.2f×", p50, p99), fmt.Sprintf("%.0f%%", 100*kept),
-		verdict(p50 <= mostP50 && p99 <= mostP99 && kept >= 0.85))
+		fmt.Sprintf("%.2f×, %.2f×", p50, p99), kept.format(1),
+		verdict(p50 <= mostP50 && p99 <= mostP99 && kept.mean() >= 85))
 }
 
 func speedTrials() []trial {

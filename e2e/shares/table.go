@@ -34,6 +34,13 @@ func (s series) mean() (mean float64) {
 	return mean
 }
 
+func (s series) times(factor float64) (products series) {
+	for _, value := range s {
+		products = append(products, value*factor)
+	}
+	return products
+}
+
 // format gives the mean and its standard error.
 func (s series) format(decimals int) string {
 	var squares float64
