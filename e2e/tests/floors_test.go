@@ -203,11 +203,12 @@ func TestWorkersThatStartTogetherGetTheirShare(t *testing.T) {
 	for _, step := range []string{"5000 4 0", "20000 4 0", "26000 4 0"} {
 		t.Run(step, func(t *testing.T) {
 			w, all := company(t, sim.Machine{}, region.Policy{}, occupant{30, step, 8})
-			w.getsBetween(30, 38, 0, warm, all[0]...) // The fence starts with half a second of its share saved up.
+			w.gets(30, 2, 0, warm, all[0]...)
+			// Each worker makes two launches before it knows their cost, and the fence then waits those off.
 			for from := time.Duration(0); from+400*ms <= brief; from += 200 * ms {
-				w.getsBetween(10, 100, from, from+400*ms, all[0]...)
+				w.getsBetween(5, 100, from, from+400*ms, all[0]...)
 			}
-			for from := second; from+warm <= brief; from += 200 * ms {
+			for from := warm; from+warm <= brief; from += 200 * ms {
 				w.gets(30, 5, from, from+warm, all[0]...)
 			}
 			w.gets(30, 2, warm, brief, all[0]...)

@@ -138,7 +138,7 @@ func TestEveryFormOfLaunchIsPacedHoweverItWasFound(t *testing.T) {
 				p, fence := w.shared("--compute", "10%")
 				launch := p.At(name, find(p.Probe), args(p.Probe)...)
 				p.Time(launches, launch, p.Fn("cuCtxSynchronize"))
-				// The share saves up 50 ms of work. A busy machine makes some timings too short, but not half of them.
+				// A busy machine makes some timings too short, but not half of them.
 				used := w.usage(fence).GPUs[0]
 				if used.Throttled < 100*time.Millisecond || used.GPUTime < launches/2*kernelTime {
 					t.Errorf("by %s: %d launches of %v were charged %v and waited %v",

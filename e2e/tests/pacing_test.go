@@ -238,8 +238,7 @@ func TestProcessesDrawOnOneBudgetAndTheRestGoOnWithoutTheDead(t *testing.T) {
 
 func TestADeepQueueIsHeldFromItsFirstLaunch(t *testing.T) {
 	w := newVirtualWorld(t, sim.Machine{VirtualClock: 1})
-	// The fence starts with half a second of its share saved up.
-	w.getsBetween(30, 38, 0, 2*second, w.load(w.fence(30, region.Policy{}), deepQueue, 0, 3*second))
+	w.gets(30, 2, 0, 2*second, w.load(w.fence(30, region.Policy{}), deepQueue, 0, 3*second))
 }
 
 // Each of these defeats the pricing of single launches in some way.
@@ -319,7 +318,8 @@ func TestAProcessThatWaitsMostOfItsTimeSaysSoOnce(t *testing.T) {
 }
 
 func TestALoadUnderItsShareNeverWaits(t *testing.T) {
-	for _, step := range []string{"1250 4 15000", "1000 100 400000"} {
+	// A fence saves up from its first launch on, so the burst of 100 ms comes after a small launch and a pause.
+	for _, step := range []string{"1250 4 15000", "10 1 400000 1000 100 0"} {
 		t.Run(step, func(t *testing.T) {
 			w := newVirtualWorld(t, sim.Machine{VirtualClock: 1})
 			fence := w.fence(30, region.Policy{})

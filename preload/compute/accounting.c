@@ -122,12 +122,16 @@ static void settle_sample(void *data, const struct sample *sample, uint64_t elap
         .processes = (unsigned)max(sample->processes, state->contention.recent),
         .has_unknown = update->unknown > 0,
         .was_queued = sample->was_queued,
+        .may_have_company = sample->may_have_company,
+        .briefest_turn = TIME_SLICE * (WHOLE - state->contention.unused_turn) / WHOLE,
     };
     // Processes that start together do not know their costs yet, and so publish too little.
     if (sample->is_first)
         timing.contention = timing.processes * WHOLE;
     timing.contention += update->unknown * UNKNOWN_TURN / WHOLE;
     timing.processes += timing.has_unknown;
+    if (timing.has_unknown)
+        timing.briefest_turn = 0;
 
     uint64_t own = cost_learn(cost, timing);
     state->gpu_ledger->calibration.cost += own - sample->estimate;

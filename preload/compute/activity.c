@@ -62,6 +62,7 @@ struct activity_summary activity_summarize(const struct gpu_activity *activity, 
         summary.seen_at = max(summary.seen_at, seen_at);
         summary.backlog += backlog;
         summary.work_until = max(summary.work_until, min(until, seen_at + MAX_SILENCE));
+        summary.surely_done = max(summary.surely_done, until + (until - seen_at));
         summary.busy += until + LINGER > now;
         summary.recent += until + SECOND > now;
     }
@@ -76,6 +77,9 @@ void activity_add_contention(struct contention *contention, const struct activit
         contention->in_flight += (uint64_t)(growth * (int64_t)activity->turn / (int64_t)WHOLE);
     *counted = activity->in_flight;
     contention->backlog += activity->backlog;
+    if (activity->recent > 0)
+        contention->unused_turn = max(contention->unused_turn, WHOLE - activity->turn);
+    contention->surely_done = max(contention->surely_done, activity->surely_done);
     contention->busy += activity->busy;
     contention->recent += activity->recent;
 }

@@ -27,11 +27,14 @@ struct activity_summary {
     uint64_t turn_until;
     uint64_t seen_at;    // its last sign of life
     uint64_t work_until; // when its work should end, but soon after its last sign of life at most
-    uint64_t backlog;    // how long its processes expect to stay in flight, added up
-    uint64_t in_flight;  // how long its processes have been in flight so far, added up
-    uint64_t turn;       // thousandths of a time slice that its processes use
-    unsigned busy;       // processes that have work now
-    unsigned recent;     // processes that had work in the last second
+    // A process that waits for its work cannot say that it takes longer than expected. This allows
+    // for twice as long.
+    uint64_t surely_done;
+    uint64_t backlog;   // how long its processes expect to stay in flight, added up
+    uint64_t in_flight; // how long its processes have been in flight so far, added up
+    uint64_t turn;      // thousandths of a time slice that its processes use
+    unsigned busy;      // processes that have work now
+    unsigned recent;    // processes that had work in the last second
 };
 
 // `except` is the index of a process to leave out of all but `usage` and `in_flight`, or -1.
@@ -44,6 +47,8 @@ struct contention {
     // counts for the part of a time slice that it uses.
     uint64_t in_flight;
     uint64_t backlog;
+    uint64_t surely_done; // the latest of theirs
+    uint64_t unused_turn; // the most that a recent one leaves of its time slice, in thousandths
     unsigned busy, recent;
 };
 

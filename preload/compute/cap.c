@@ -17,7 +17,7 @@ static uint64_t current_rate(const struct sharing *sharing, struct terms terms) 
 }
 
 // Debt is stored as a time, so whoever first sees a new rate converts it. A lower rate ends the
-// savings, all but a little, so that it shows at once.
+// savings, all but a little, so that it shows at once. So does the first rate of a new fence.
 static uint64_t follow_rate(struct gpu_ledger *ledger, struct terms terms, uint64_t now) {
     uint64_t rate = current_rate(&ledger->sharing, terms);
     if (ledger->sharing.rate == rate)
@@ -26,7 +26,7 @@ static uint64_t follow_rate(struct gpu_ledger *ledger, struct terms terms, uint6
     uint64_t debt = min(subtract_or_zero(ledger->pace.paid_until, now), MAX_DEBT);
     if (debt > 0)
         ledger->pace.paid_until = rate == WHOLE ? now : now + debt * before / rate;
-    else if (before > rate)
+    else if (before > rate || before == 0)
         ledger->pace.paid_until = max(ledger->pace.paid_until, subtract_or_zero(now, KEPT_SAVINGS));
     return rate;
 }

@@ -2,19 +2,16 @@
 // entry without a lock: a lost update only makes an estimate a little older.
 #pragma once
 
-#include "compute/units.h"
+#include "compute/timing.h"
 
 struct cost {
     _Atomic uint64_t key;
     _Atomic uint64_t mean; // what a launch is charged until its own timing, if any, comes in
     _Atomic uint64_t peak; // the highest of late; it decides how often the kind is timed
     _Atomic int64_t until_timed;
-    _Atomic uint64_t clean, spread; // the mean and deviation of timings that nobody interrupted
-    _Atomic uint64_t shortest;      // of the timings that began without a wait
-    _Atomic uint64_t unexcused;     // own time that has been timed, less what EXCUSE_EVERY took
+    struct timing_history history;
     _Atomic uint32_t timings;
     _Atomic uint16_t untimed; // launches before the first timing came in
-    _Atomic uint16_t doubted; // timings in a row that were put down to short interruptions
 };
 
 struct costs {
@@ -34,15 +31,6 @@ bool cost_is_new(const struct cost *cost);
 // Reports whether so many launches have gone out untimed that the next should wait for a timing.
 // The fence's `processes` may all be starting, so they divide that number between them.
 bool cost_is_overdue(const struct cost *cost, unsigned processes);
-
-// The time between two events around a launch, which includes other processes' time slices.
-struct timing {
-    uint64_t elapsed;
-    uint64_t contention; // the mean number of other processes in flight, in thousandths
-    unsigned processes;  // how many others may have been
-    bool has_unknown;    // one of them publishes nothing
-    bool was_queued;     // the GPU came to the first event only after the launch was made
-};
 
 // Returns the launch's own GPU time, and learns from it.
 uint64_t cost_learn(struct cost *cost, struct timing timing);

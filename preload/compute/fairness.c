@@ -29,9 +29,10 @@ enum {
 };
 
 // Queued work cannot be taken back, so it is bounded. The first bound holds beside any neighbour,
-// and makes a process show signs of life within MAX_SILENCE. The second holds in the pauses of a
+// and makes a process show signs of life within MAX_SILENCE. With 15 and 50 ms, ResNet-50 got 44.3
+// and 45.6 of a share of 50, and two neighbours the rest. The second holds in the pauses of a
 // neighbour that is behind; 6 ms gave the same shares.
-#define LONG_QUEUE (50 * MILLISECOND)
+#define LONG_QUEUE (25 * MILLISECOND)
 #define SHORT_QUEUE (2 * MILLISECOND)
 // Beside a priority, 200, 400 and 800 us gave an encoder 1.2, 1.5 and 2.1 times its p99 alone.
 #define PRIORITY_QUEUE (200 * MICROSECOND)

@@ -15,15 +15,16 @@ struct multi_launch {
     struct shape shape;
 };
 
-// Libraries run one kernel in one shape for work of any size. What came before tells such uses
-// apart.
+// Libraries run one kernel in one shape for work of any size. The kernel before it tells such uses
+// apart, with its size to a factor of two: finer sizes would multiply the kinds.
 static int submit_kernel(const struct cuda_call *call, uintptr_t function,
                          const struct shape *shape) {
-    static _Thread_local uintptr_t previous __attribute__((tls_model("initial-exec")));
+    static _Thread_local uint64_t previous __attribute__((tls_model("initial-exec")));
     uint64_t blocks = (uint64_t)shape->grid[0] * shape->grid[1] * shape->grid[2];
     uint64_t threads = (uint64_t)shape->block[0] * shape->block[1] * shape->block[2];
-    uint64_t key = mix(mix(mix(0, function), previous), size_class(blocks) << 32 | threads);
-    previous = function;
+    uint64_t kernel = mix(mix(0, function), size_class(blocks) << 32 | threads);
+    uint64_t key = mix(mix(0, previous), kernel);
+    previous = mix(function, (uint64_t)__builtin_clzll(blocks | 1));
     return throttle_launch(call, shape->stream, key);
 }
 

@@ -241,6 +241,7 @@ static int publish_and_launch(const struct launch *launch, uint64_t estimate) {
         .others_in_flight = state->contention.in_flight,
         .processes = state->contention.recent,
         .is_first = is_first,
+        .may_have_company = state->contention.surely_done > launch->now,
     };
     int result = launch_timed(launch, timer, details);
     state->locked = false;

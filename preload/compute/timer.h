@@ -17,6 +17,7 @@ struct sample {
     uint64_t host_time; // if the GPU was idle, it may have spent this long waiting for the launch
     unsigned processes;
     bool is_first;
+    bool may_have_company;
     bool was_queued; // the GPU came to the first event only after the launch was made
 };
 

@@ -19,7 +19,17 @@ static uint64_t paid_until(struct terms terms) {
     return cap_paid_until(&ledger->gpus[0], terms, START);
 }
 
+static void save_up(void) {
+    cap_pay(&ledger->gpus[0], quarter, 0, START - 10 * SECOND, START - 10 * SECOND);
+}
+
+TEST(a_new_fence_has_next_to_nothing_saved_up) {
+    pay(quarter, 5 * MILLISECOND);
+    CHECK_EQUAL(paid_until(quarter), START);
+}
+
 TEST(a_share_is_saved_up_for_half_a_second_and_no_longer) {
+    save_up();
     pay(quarter, 125 * MILLISECOND);
     CHECK_EQUAL(paid_until(quarter), START);
     pay(quarter, 25 * MILLISECOND);
@@ -27,6 +37,7 @@ TEST(a_share_is_saved_up_for_half_a_second_and_no_longer) {
 }
 
 TEST(debt_follows_a_change_of_share) {
+    save_up();
     pay(quarter, 150 * MILLISECOND);
     CHECK_EQUAL(paid_until((struct terms){.share = 500}), START + 50 * MILLISECOND);
     CHECK_EQUAL(paid_until((struct terms){.share = 50}), START + 500 * MILLISECOND);
@@ -49,7 +60,8 @@ TEST(the_gpu_time_that_the_host_reads_never_falls) {
 }
 
 static uint64_t learn_alone(struct cost *cost, uint64_t elapsed) {
-    return cost_learn(cost, (struct timing){.elapsed = elapsed, .was_queued = true});
+    struct timing timing = {.elapsed = elapsed, .was_queued = true, .briefest_turn = TIME_SLICE};
+    return cost_learn(cost, timing);
 }
 
 static struct cost *cost_of(uint64_t elapsed) {
@@ -78,7 +90,7 @@ TEST(a_cost_from_a_calm_card_outlasts_contention) {
 
 // An H200 took 4.55 ms for this graph beside a loop of matrix products, and 2.25 ms alone.
 TEST(the_slices_of_others_are_taken_out_of_a_timing) {
-    struct timing timing = {.elapsed = 4550 * MICROSECOND, .contention = WHOLE, .processes = 1};
+    struct timing timing = {4550 * MICROSECOND, WHOLE, 1, .was_queued = true};
     uint64_t own = cost_learn(costs_find(&costs, 3), timing);
     CHECK(own > 2150 * MICROSECOND && own < 2350 * MICROSECOND);
 }
@@ -92,11 +104,43 @@ TEST(a_kind_that_is_often_a_little_longer_is_charged_for_it) {
     CHECK(charged > 95 * (292 + 3 * 26) * MICROSECOND);
 }
 
+// One launch in ten is longer, which is as often as a neighbour could interrupt it.
+TEST(beside_processes_that_use_their_slices_a_small_excess_is_the_launchs_own) {
+    struct cost *cost = cost_of(143 * MICROSECOND);
+    for (int i = 0; i < 400; i++) {
+        struct timing timing = {
+            .elapsed = (i % 10 == 0 ? 526 : 143) * MICROSECOND,
+            .contention = WHOLE,
+            .processes = 2,
+            .was_queued = true,
+            .briefest_turn = TIME_SLICE * 3 / 4,
+        };
+        CHECK_EQUAL(cost_learn(cost, timing), timing.elapsed);
+    }
+}
+
+// An H200 gave these times, beside two others, for a graph that takes 2.3 ms on average.
+TEST(a_varying_graph_is_not_taken_for_a_short_one_that_is_often_interrupted) {
+    const uint64_t timings[] = {7035, 457, 5843, 138, 14172, 1178, 15331, 642};
+    struct cost *cost = cost_of(147 * MICROSECOND);
+    uint64_t charged = 0;
+    for (unsigned i = 0; i < 40; i++) {
+        struct timing timing = {timings[i % 8] * MICROSECOND, 1400, 2, .was_queued = true};
+        charged += cost_learn(cost, timing);
+    }
+    CHECK(charged > 40 * 1900 * MICROSECOND && charged < 40 * 2700 * MICROSECOND);
+}
+
 TEST(a_brief_turn_of_a_neighbour_in_each_time_slice_is_not_charged) {
     struct cost *cost = cost_of(100 * MICROSECOND);
     for (int i = 0; i < 400; i++) {
-        struct timing timing = {.contention = 200, .processes = 1, .was_queued = true};
-        timing.elapsed = (i % 20 == 0 ? 480 : 100) * MICROSECOND;
+        struct timing timing = {
+            .elapsed = (i % 20 == 0 ? 480 : 100) * MICROSECOND,
+            .contention = 200,
+            .processes = 1,
+            .was_queued = true,
+            .briefest_turn = TIME_SLICE / 4,
+        };
         CHECK_EQUAL(cost_learn(cost, timing), 100 * MICROSECOND);
     }
 }
@@ -107,6 +151,15 @@ TEST(the_turn_that_others_take_before_a_launch_to_an_idle_stream_is_not_charged)
     struct cost *cost = costs_find(&costs, 5);
     for (unsigned i = 0; i < 40; i++)
         cost_learn(cost, (struct timing){timings[i % 8] * MICROSECOND, WHOLE, 1});
+    CHECK(cost->mean < 50 * MICROSECOND);
+}
+
+// The neighbour was still waiting for its work at the first of these, and had published too little.
+TEST(a_wait_for_a_neighbour_that_seemed_idle_does_not_become_the_usual_time) {
+    struct cost *cost = costs_find(&costs, 7);
+    cost_learn(cost, (struct timing){1600 * MICROSECOND, 0, 1, .may_have_company = true});
+    for (unsigned i = 0; i < 40; i++)
+        cost_learn(cost, (struct timing){2200 * MICROSECOND, WHOLE, 1});
     CHECK(cost->mean < 50 * MICROSECOND);
 }
 
@@ -143,7 +196,7 @@ TEST(whatever_a_neighbour_writes_it_is_yielded_to_only_within_its_share) {
                                 MILLISECOND);
         CHECK(contention_since(&contention, 0, MILLISECOND) <= 2 * WHOLE * ACTIVITY_PROCESSES);
         struct verdict verdict = fairness_decide(&neighbours, below_its_floor, now);
-        CHECK(verdict.max_queue >= 50 * MILLISECOND);
+        CHECK(verdict.max_queue >= 25 * MILLISECOND);
         uint64_t wait = verdict.yield_until ? verdict.yield_until - now : 0;
         yielded += wait;
         now += wait ? wait : MILLISECOND;
@@ -173,6 +226,7 @@ static void *launch_at_random(void *number) {
 
 TEST(threads_lose_no_charge) {
     pthread_t threads[THREADS];
+    save_up();
     pay(quarter, 125 * MILLISECOND);
     for (uintptr_t i = 0; i < THREADS; i++)
         CHECK(pthread_create(&threads[i], NULL, launch_at_random, (void *)i) == 0);

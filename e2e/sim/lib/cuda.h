@@ -65,6 +65,7 @@ API uint64_t simClock(uint64_t until);
 API void simHostWork(uint64_t duration);
 bool work_is_virtual(void);
 int work_submit(unsigned gpu, uintptr_t stream, uint64_t cost, uint64_t *sequence);
+uint64_t work_latest(unsigned gpu);
 int work_exchange(unsigned gpu, uint64_t until);
 int work_finish(unsigned gpu);
 int work_time_of(unsigned gpu, uint64_t sequence, uint64_t *at);

@@ -4,6 +4,7 @@
 
 enum {
     RELAXED = 2,
+    EVENT_WITHOUT_TIMING = 2,
     CAPTURE_INVALIDATED = 901,
     CAPTURE_UNSUPPORTED = 900,
 };
@@ -21,6 +22,7 @@ struct stream {
 struct event {
     struct context *context;
     uint64_t context_id, sequence;
+    bool is_timed;
 };
 
 struct config {
@@ -174,11 +176,11 @@ API int cuStreamGetCtx(struct stream *stream, struct context **context) {
     return context_of(find(stream, false), context);
 }
 
-API int cuEventCreate(struct event **event) {
+API int cuEventCreate(struct event **event, unsigned flags) {
     ENTER_CONTEXT;
     if (!(*event = calloc(1, sizeof **event)))
         return OUT_OF_MEMORY;
-    **event = (struct event){context, context->id, 0};
+    **event = (struct event){context, context->id, 0, !(flags & EVENT_WITHOUT_TIMING)};
     return SUCCESS;
 }
 
@@ -188,9 +190,16 @@ static void check_alive(const struct event *event) {
         abort();
 }
 
+// On an H100, an event without timing took nothing from another process, and one with timing took a
+// switch to its process and back. The first kind passes here with all of the process's earlier
+// work.
 API int cuEventRecord(struct event *event, struct stream *stream) {
     check_alive(event);
-    return enqueue(find(stream, false), 0, &event->sequence);
+    if (event->is_timed)
+        return enqueue(find(stream, false), 0, &event->sequence);
+    ENTER;
+    event->sequence = work_latest(event->context->gpu);
+    return SUCCESS;
 }
 
 // Asking after an event spoils a capture on any stream, unless the thread's mode is relaxed.
@@ -205,7 +214,8 @@ static int time_of(const struct event *event, uint64_t *at) {
 }
 
 API int cuEventQuery(const struct event *event) {
-    return time_of(event, &(uint64_t){0});
+    int result = time_of(event, &(uint64_t){0});
+    return result == UNKNOWN && !event->is_timed ? SUCCESS : result; // It has passed, at no time.
 }
 
 API int cuEventElapsedTime(float *milliseconds, const struct event *start,

@@ -71,6 +71,11 @@ int work_submit(unsigned gpu, uintptr_t stream, uint64_t cost, uint64_t *sequenc
     return exchange(gpu, 0, *sequence > QUEUE_DEPTH ? *sequence - QUEUE_DEPTH : 0);
 }
 
+uint64_t work_latest(unsigned gpu) {
+    checkpoint_wait();
+    return engines[gpu].submitted;
+}
+
 int work_finish(unsigned gpu) {
     checkpoint_wait();
     const struct engine *engine = &engines[gpu];
