@@ -138,18 +138,20 @@ func inPod(policy string, want float64) func(*session) (string, error) {
 		p.Use(0)
 		launch := spinFor(p, 2*time.Millisecond)
 		finish := p.Fn("cuCtxSynchronize")
-		var sum, count float64
-		for start := time.Now(); time.Since(start) < 6*time.Second && p.Err() == nil && err == nil; {
-			var percent uint32
-			p.Time(20, launch, finish)
-			percent, err = s.card.Utilization()
-			if time.Since(start) > 4*time.Second { // by then the readings no longer include earlier checks
-				sum += float64(percent)
-				count++
+		work := func(duration time.Duration) {
+			for start := time.Now(); time.Since(start) < duration && p.Err() == nil; {
+				p.Time(20, launch, finish)
 			}
 		}
+		work(4 * time.Second) // By then the library's readings no longer include earlier checks.
+		meter, err := s.card.Meter()
+		if err != nil {
+			return "", err
+		}
+		work(2 * time.Second)
+		percent, err := meter.Busy()
 		s.expect(p.Err() == nil, "%v", p.Err())
-		s.expect(math.Abs(sum/count-want) <= 5, "it should have had %.0f%%", want)
-		return fmt.Sprintf("GPU time by NVML %.1f%%", sum/count), err
+		s.expect(math.Abs(percent-want) <= 5, "it should have had %.0f%%", want)
+		return fmt.Sprintf("GPU time by NVML %.1f%%", percent), err
 	}
 }

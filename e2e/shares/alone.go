@@ -110,16 +110,19 @@ func (b *bench) startTogether(t trial) {
 	bare.Time(2, trialRun...)
 	turns := uint64(trialTurns * 20 * time.Millisecond / max(bare.Time(1, trialRun...), 1))
 	time.Sleep(settle)
+	b.utilization(0) // This ends as one of NVML's periods begins.
+	// Each measurement ends in the middle of a period, and so has exactly ten whole ones.
+	end := time.Now().Add(100 * time.Millisecond)
 
 	for i, p := range all[:processes] {
 		launch := p.Launch(kernels[i], turns)
 		p.Send(probe.Loop(steps, launch, launch, launch, launch, p.Fn("cuCtxSynchronize")))
 	}
-	time.Sleep(200 * time.Millisecond) // NVML's figure is for the period before.
 	var cells []string
 	isMet := true
 	for range 3 {
-		got := b.utilization(2 * time.Second)
+		end = end.Add(2 * time.Second)
+		got := b.utilizationUntil(end)
 		cells = append(cells, fmt.Sprintf("%.1f", got))
 		isMet = isMet && math.Abs(got-30) <= 5
 	}

@@ -57,18 +57,18 @@ func start(tenants []tenant, groups []group) {
 	}
 }
 
-// utilization watches the GPU for a while, and returns NVML's mean figure in percent.
+// utilization watches the GPU for a while, and returns how busy it was in percent.
 func (b *bench) utilization(window time.Duration) float64 {
-	var samples series
-	for began := time.Now(); time.Since(began) < window; {
-		time.Sleep(50 * time.Millisecond)
-		percent, err := b.card.Utilization()
-		if err != nil {
-			b.note(err)
-		}
-		samples = append(samples, float64(percent))
-	}
-	return samples.mean()
+	b.note(b.meter.Restart())
+	return b.utilizationUntil(time.Now().Add(window))
+}
+
+// utilizationUntil goes on from the end of the last measurement.
+func (b *bench) utilizationUntil(end time.Time) float64 {
+	time.Sleep(time.Until(end))
+	percent, err := b.meter.Busy()
+	b.note(err)
+	return percent
 }
 
 // measure lets running groups settle and watches them for a window. It returns each group's steps a second in each

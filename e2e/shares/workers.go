@@ -70,7 +70,8 @@ const maxTenants = 4
 type bench struct {
 	*rig.Rig
 	options
-	card *rig.Card
+	card  *rig.Card
+	meter *rig.Meter
 
 	bare            container
 	strict, lenders [maxTenants]container
@@ -114,7 +115,11 @@ func (b *bench) unfenced(tenants []tenant) (groups []group) {
 
 // newBench starts all the workers that some trials need, at once.
 func newBench(r *rig.Rig, o options, card *rig.Card, trials []trial) (*bench, error) {
-	b := &bench{Rig: r, options: o, card: card, solos: map[string]solo{}}
+	meter, err := card.Meter()
+	if err != nil {
+		return nil, err
+	}
+	b := &bench{Rig: r, options: o, card: card, meter: meter, solos: map[string]solo{}}
 	for _, t := range trials {
 		b.fenced(t.tenants)
 		b.unfenced(t.tenants)
