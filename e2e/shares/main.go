@@ -39,7 +39,7 @@ func main() {
 	flag.StringVar(&o.only, "run", "",
 		"run only the rows that match this `pattern`, as in 'company: resnet 70'; the tables are "+
 			"company, lend, priority, speed, alone, start and peer")
-	flag.DurationVar(&o.window, "window", 3*time.Second, "how long to measure most rows; a service takes three times that")
+	flag.DurationVar(&o.window, "window", 3*time.Second, "how long to measure most rows; a service takes longer")
 	flag.Parse()
 	if err := run(o); err != nil {
 		fmt.Fprintln(os.Stderr, "shares:", err)

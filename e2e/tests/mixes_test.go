@@ -33,7 +33,7 @@ func randomMix(random *rand.Rand) (occupants []occupant) {
 // time slices is only estimated. docs/measurements.md counts the misses that this test logs.
 func TestRandomMixesComeCloseToTheirShares(t *testing.T) {
 	t.Parallel()
-	const mostPoints = 3.5
+	const mostPoints = 2.0
 	random := rand.New(rand.NewPCG(1, 2))
 	for range *mixes {
 		occupants := randomMix(random)
