@@ -154,6 +154,13 @@ TEST(the_turn_that_others_take_before_a_launch_to_an_idle_stream_is_not_charged)
     CHECK(cost->mean < 50 * MICROSECOND);
 }
 
+TEST(a_first_wait_that_is_shorter_than_expected_makes_up_for_a_longer_one) {
+    struct cost *cost = costs_find(&costs, 9);
+    for (unsigned i = 0; i < 40; i++)
+        cost_learn(cost, (struct timing){(i % 2 ? 3250 : 1250) * MICROSECOND, WHOLE, 1});
+    CHECK(cost->mean < 50 * MICROSECOND);
+}
+
 // The neighbour was still waiting for its work at the first of these, and had published too little.
 TEST(a_wait_for_a_neighbour_that_seemed_idle_does_not_become_the_usual_time) {
     struct cost *cost = costs_find(&costs, 7);
