@@ -277,6 +277,28 @@ func TestAShareThatComesBackDoesNotPayForTheTimeWithoutOne(t *testing.T) {
 	w.gets(30, 2, brief+200*ms, end, w.load(fence, largeKernels, 0, end))
 }
 
+// The first reading after each return holds some work from the time without a share, and those parts must not add up.
+func TestAShareThatComesBackOftenIsStillAccurate(t *testing.T) {
+	t.Parallel()
+	for _, step := range []string{oneGraph, smallKernels} {
+		for _, phase := range []time.Duration{20 * ms, 100 * ms, 180 * ms} {
+			t.Run(fmt.Sprint(step, "/", phase), func(t *testing.T) {
+				const cycle, cycles = 3 * second, 4
+				w := newVirtualWorld(t, sim.Machine{VirtualClock: 1})
+				fence := w.fence(0, region.Policy{})
+				for at := time.Duration(0); at < cycles*cycle; at += cycle {
+					w.setAt(at, fence, 0, false)
+					w.setAt(at+400*ms+phase, fence, 70, false)
+				}
+				l := w.load(fence, step, 0, cycles*cycle)
+				for at := time.Duration(0); at < cycles*cycle; at += cycle {
+					w.gets(70, 2, at+800*ms, at+cycle, l)
+				}
+			})
+		}
+	}
+}
+
 func TestAFirstShareMakesRunningNeighboursYield(t *testing.T) {
 	w := newVirtualWorld(t, sim.Machine{VirtualClock: 3})
 	fence := w.fence(0, region.Policy{})

@@ -216,6 +216,20 @@ static bool is_crowded_out(struct period period, uint64_t entitled) {
            WHOLE * period.busy / period.length > explained + 2 * TOLERANCE;
 }
 
+// When a share begins on a busy GPU, the next reading holds an unknown amount of work from before
+// it. Reports whether this period has that reading, and so says nothing about the estimates.
+static bool note_start(struct calibration *calibration, struct period period, bool is_first,
+                       uint64_t busy) {
+    if (is_first)
+        calibration->uncharged = 0; // This leaves room for that work to stay uncharged.
+    if (!atomic_exchange(&calibration->began_busy, is_first && busy > TOLERANCE))
+        return false;
+    // The usage is still rising, so the cost that the readings lack follows from this period's.
+    uint64_t rate = WHOLE * (period.cost + calibration->cost) / period.elapsed;
+    calibration->cost = READING_PERIOD / 2 * min(rate, WHOLE) / WHOLE;
+    return true;
+}
+
 static void set_blindness(struct pace *pace, enum blindness which, bool is_blind) {
     if (is_blind)
         pace->blind |= which;
@@ -240,15 +254,14 @@ int64_t calibration_update(struct gpu_ledger *ledger, const struct reading *read
     struct period period = end_period(calibration, known, now);
     add_readings(&period, readings, count, since);
     uint64_t busy = min(readings[count - 1].busy, FULLY_BUSY) * WHOLE / FULLY_BUSY;
-    if (since == 0) // The next reading will hold work from before the share, which has no cost.
-        calibration->cost = READING_PERIOD / 2 * busy / WHOLE;
+    bool has_earlier_work = note_start(calibration, period, since == 0, busy);
 
     uint64_t quiet_for = subtract_or_zero(now, known->neighbours.work_until + 2 * READING_PERIOD);
     bool has_neighbour = quiet_for < period.length;
     bool has_unknown = names_another(calibration, readings, count, min(quiet_for, LOOK_BACK));
     bool is_shared = has_neighbour || has_unknown;
     bool is_whole = since >= readings[0].time && period.length > 0; // or else readings were lost
-    if (is_whole) {
+    if (is_whole && !has_earlier_work) {
         add_to_sums(calibration, period,
                     atomic_exchange(&calibration->was_shared, is_shared) != is_shared);
         bool must_infer = !calibration->names_us && !has_neighbour;

@@ -114,7 +114,8 @@ struct calibration {
     word uncharged; // signed: the GPU's busy time while the container was alone, less its charges
     word names_us;  // a reading has had the PID of one of the container's processes
     word was_shared;
-    word reserved[4];
+    word began_busy; // the next reading holds work from before the launches were counted
+    word reserved[3];
 };
 
 struct process_activity {
