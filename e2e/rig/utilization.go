@@ -10,8 +10,8 @@ import (
 )
 
 // Meter reads the driver's series of utilisation samples, which cover all of a real GPU's time in periods of 200 ms.
-// NVML's current figure would not do: on an H100 it covers half of each period, and so showed a kernel of 20 ms in
-// every 67 ms as anything from 20 to 40%, for seconds on end.
+// NVML's current figure would not do: on an H100 it showed a kernel of 20 ms in every 67 ms as anything from 20 to
+// 40%, for seconds on end, as if it covered only half of each period.
 type Meter struct {
 	device nvml.Device
 	latest uint64 // the timestamp of the last sample that was read
@@ -51,8 +51,8 @@ func (m *Meter) Busy() (percent float64, err error) {
 	return 0, errors.New("NVML gave no utilisation sample for a second")
 }
 
-// samples returns the new ones. Their timestamps are converted from the GPU's clock, so one that is close to the last
-// is taken to be the same sample.
+// samples returns the new ones. One whose timestamp is within half a period of the last is taken to be the same
+// sample.
 func (m *Meter) samples() ([]nvml.Sample, error) {
 	const halfPeriod = 100 * time.Millisecond
 	_, samples, ret := m.device.GetSamples(nvml.GPU_UTILIZATION_SAMPLES, m.latest+uint64(halfPeriod.Microseconds()))

@@ -12,7 +12,7 @@ enum {
     MAX_DOUBTED = 3,
     // Queued work is interrupted once in a time slice. A kind may seem to be so twice as often, and
     // three times more, before its launches are taken to differ in length. Without this limit, a
-    // graph of 0.1 to 7 ms was charged its shortest time for 40 launches in a row on an H200.
+    // graph of 0.1 to 6 ms was charged its shortest time for 34 launches in a row on an H200.
     MAX_SURPLUS = 3 * WHOLE,
     NEGLIGIBLE_CONTENTION = 30,
     CLEAR_CONTENTION = 500, // less can come of waiting for the first time slice
