@@ -122,6 +122,9 @@ func (w *virtualWorld) getsBetween(least, most float64, from, to time.Duration, 
 	w.Logf("%.1f%% for %.1f to %.1f%%", got, least, most)
 	if got < least || got > most {
 		w.Errorf("from %v to %v it had %.1f%% of the GPU; want %.1f to %.1f%%", from, to, got, least, most)
+		for _, l := range loads {
+			w.Logf("a load printed %q", l.Log)
+		}
 	}
 }
 

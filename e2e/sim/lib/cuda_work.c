@@ -1,5 +1,6 @@
 // Hands kernels and events to the simulator's engine, and keeps this process's place on its clock.
 #include "cuda.h"
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/syscall.h>
 #include <time.h>
@@ -28,6 +29,18 @@ static uint64_t now(void) {
     return (uint64_t)real.tv_sec * 1000000000 + (uint64_t)real.tv_nsec;
 }
 
+// A process that went on after a lost answer would submit its work again, and so give a test
+// figures that look real and are wrong.
+static int send_work(unsigned gpu, struct sim_work *work) {
+    uint32_t status =
+        client_control(&cuda.client, cuda.client.gpus[gpu].subdevice, SIM_WORK, work, sizeof *work);
+    if (virtual_now && status == RM_CALL_FAILED) {
+        (void)fputs("simulated GPU: a request on the virtual clock got no answer\n", stderr);
+        _exit(1);
+    }
+    return result_of(status);
+}
+
 static int exchange(unsigned gpu, uint64_t until, uint64_t sequence) {
     struct engine *engine = &engines[gpu];
     struct sim_work *work = &engine->next;
@@ -35,8 +48,7 @@ static int exchange(unsigned gpu, uint64_t until, uint64_t sequence) {
     while (more) {
         work->now = until > now() ? until : now();
         work->await = sequence;
-        TRY(result_of(client_control(&cuda.client, cuda.client.gpus[gpu].subdevice, SIM_WORK, work,
-                                     sizeof *work)));
+        TRY(send_work(gpu, work));
         for (uint64_t i = 0; i < work->count; i++) {
             engine->marks[work->items[i].sequence % MARKS_KEPT].sequence = work->items[i].sequence;
             engine->marks[work->items[i].sequence % MARKS_KEPT].at = work->items[i].at;

@@ -66,13 +66,22 @@ static uint64_t file_id(int fd) {
     return id > 0 ? (uint64_t)id : 0;
 }
 
+// Linux looks for a message and then for the connection's end, with no lock between the two. So it
+// can report the end when the simulator has just answered and closed. A second read has the answer.
+static bool receive(long conn, struct msghdr *message) {
+    long size = syscall(SYS_recvmsg, conn, message, 0);
+    if (size == 0)
+        size = syscall(SYS_recvmsg, conn, message, 0);
+    return size > 0;
+}
+
 static long exchange(struct iovec *parts, size_t count) {
     struct msghdr message = {.msg_iov = parts, .msg_iovlen = count};
     long conn = syscall(SYS_socket, AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
     long result = -EIO;
     if (conn >= 0 && syscall(SYS_connect, conn, &server, sizeof server) == 0 &&
         syscall(SYS_sendmsg, conn, &message, MSG_NOSIGNAL) > 0)
-        result = syscall(SYS_recvmsg, conn, &message, 0) > 0 ? 0 : -EINVAL;
+        result = receive(conn, &message) ? 0 : -EINVAL;
     syscall(SYS_close, conn);
     return result;
 }
