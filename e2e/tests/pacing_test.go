@@ -3,6 +3,7 @@ package tests
 import (
 	"fmt"
 	"math"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -77,9 +78,10 @@ func (w *virtualWorld) argv(step string, from, to time.Duration) []string {
 	return strings.Fields(fmt.Sprintf("%s %d %d %s", w.program, from.Microseconds(), to.Microseconds(), step))
 }
 
-func (w *virtualWorld) load(fence region.Region, step string, from, to time.Duration) load {
+// load starts a load in a fence, under a wrapper command if there is one.
+func (w *virtualWorld) load(fence region.Region, step string, from, to time.Duration, wrapper ...string) load {
 	w.Helper()
-	job, err := w.Start(w.Inside(fence, w.argv(step, from, to)...))
+	job, err := w.Start(w.Inside(fence, slices.Concat(wrapper, w.argv(step, from, to))...))
 	w.ok(err)
 	return load{job, w, fence}
 }

@@ -1,7 +1,6 @@
 package tests
 
 import (
-	"slices"
 	"testing"
 
 	"github.com/gpufence/gpufence/e2e/sim"
@@ -16,10 +15,7 @@ func (w *virtualWorld) loadWithEarlyEnds(reads string) load {
 	w.Helper()
 	w.needProgram("strace")
 	strace := []string{"strace", "-D", "-o", "/dev/null", "-e", "inject=recvmsg:retval=0:when=" + reads}
-	fence := w.fence(30, region.Policy{})
-	job, err := w.Start(w.Inside(fence, slices.Concat(strace, w.argv(manyKinds, 0, brief))...))
-	w.ok(err)
-	return load{job, w, fence}
+	return w.load(w.fence(30, region.Policy{}), manyKinds, 0, brief, strace...)
 }
 
 func TestAnAnswerThatArrivesWithTheEndOfItsConnectionIsRead(t *testing.T) {
