@@ -84,24 +84,32 @@ static uint64_t count_bits(uint64_t bits) {
     return count;
 }
 
+// Returns the cost of the work that the new readings cover. The latest of them is half a period old
+// on average, so the cost of that time is kept for the next update.
+static uint64_t take_cost(struct calibration *calibration, uint64_t elapsed) {
+    int64_t done = clamp((int64_t)atomic_exchange(&calibration->cost, 0), -MAX_PERIOD, MAX_PERIOD);
+    uint64_t rate = WHOLE * at_least_zero(done) / max(elapsed, READING_PERIOD);
+    uint64_t unread = READING_PERIOD / 2 * rate / WHOLE;
+    uint64_t unread_before = min(atomic_exchange(&calibration->unread, unread), MAX_PERIOD);
+    int64_t cost = done + (int64_t)unread_before - (int64_t)unread;
+    if (cost < 0) // Corrections have exceeded the new work, so the rest is set against later work.
+        calibration->cost += (uint64_t)cost;
+    return at_least_zero(cost);
+}
+
 static struct period end_period(struct calibration *calibration, const struct known_work *known,
                                 uint64_t now) {
-    // The latest reading is half a period old on average, so the cost of that time is kept back.
-    int64_t unread = (int64_t)(known->own.usage * (READING_PERIOD / 2 / MILLISECOND) /
-                               (USAGE_WINDOW / MILLISECOND));
-    int64_t done = clamp((int64_t)atomic_exchange(&calibration->cost, 0), -MAX_PERIOD, MAX_PERIOD);
-    uint64_t cost = at_least_zero(done - unread);
-    calibration->cost += (uint64_t)done - cost;
+    uint64_t elapsed = at_least_zero(growth(now, &calibration->updated_at)) + 1;
     int64_t in_flight =
         growth(known->own.in_flight + known->neighbours.in_flight, &calibration->in_flight_mark);
     if (in_flight < 0) // a neighbour has gone, and its part of the sum with it
         in_flight = MAX_PERIOD;
     return (struct period){
-        .elapsed = at_least_zero(growth(now, &calibration->updated_at)) + 1,
+        .elapsed = elapsed,
         .own_in_flight =
             at_least_zero(growth(known->own.in_flight, &calibration->own_in_flight_mark)),
         .in_flight = (uint64_t)in_flight,
-        .cost = cost,
+        .cost = take_cost(calibration, elapsed),
         .launches = atomic_exchange(&calibration->launches, 0),
         .streams = count_bits(atomic_exchange(&calibration->streams, 0)),
         .neighbours =
@@ -218,16 +226,10 @@ static bool is_crowded_out(struct period period, uint64_t entitled) {
 
 // When a share begins on a busy GPU, the next reading holds an unknown amount of work from before
 // it. Reports whether this period has that reading, and so says nothing about the estimates.
-static bool note_start(struct calibration *calibration, struct period period, bool is_first,
-                       uint64_t busy) {
+static bool note_start(struct calibration *calibration, bool is_first, uint64_t busy) {
     if (is_first)
         calibration->uncharged = 0; // This leaves room for that work to stay uncharged.
-    if (!atomic_exchange(&calibration->began_busy, is_first && busy > TOLERANCE))
-        return false;
-    // The usage is still rising, so the cost that the readings lack follows from this period's.
-    uint64_t rate = WHOLE * (period.cost + calibration->cost) / period.elapsed;
-    calibration->cost = READING_PERIOD / 2 * min(rate, WHOLE) / WHOLE;
-    return true;
+    return atomic_exchange(&calibration->began_busy, is_first && busy > TOLERANCE);
 }
 
 static void set_blindness(struct pace *pace, enum blindness which, bool is_blind) {
@@ -254,14 +256,17 @@ int64_t calibration_update(struct gpu_ledger *ledger, const struct reading *read
     struct period period = end_period(calibration, known, now);
     add_readings(&period, readings, count, since);
     uint64_t busy = min(readings[count - 1].busy, FULLY_BUSY) * WHOLE / FULLY_BUSY;
-    bool has_earlier_work = note_start(calibration, period, since == 0, busy);
+    bool has_earlier_work = note_start(calibration, since == 0, busy);
 
     uint64_t quiet_for = subtract_or_zero(now, known->neighbours.work_until + 2 * READING_PERIOD);
     bool has_neighbour = quiet_for < period.length;
+    if (!has_neighbour) // Any charges are then those of a fence in another time namespace.
+        period.neighbours = 0;
     bool has_unknown = names_another(calibration, readings, count, min(quiet_for, LOOK_BACK));
     bool is_shared = has_neighbour || has_unknown;
     bool is_whole = since >= readings[0].time && period.length > 0; // or else readings were lost
-    if (is_whole && !has_earlier_work) {
+    bool is_comparable = is_whole && !has_earlier_work;
+    if (is_comparable) {
         add_to_sums(calibration, period,
                     atomic_exchange(&calibration->was_shared, is_shared) != is_shared);
         bool must_infer = !calibration->names_us && !has_neighbour;
@@ -273,7 +278,7 @@ int64_t calibration_update(struct gpu_ledger *ledger, const struct reading *read
     ledger->sharing.loan = has_unknown ? next_loan(ledger->sharing.loan, busy) : WHOLE;
     if (!has_neighbour && !has_unknown) {
         calibration->unknown = 0;
-        return is_whole ? settle(calibration, period, &known->own) : 0;
+        return is_comparable ? settle(calibration, period, &known->own) : 0;
     }
     calibration->uncharged = 0;
     if (!is_whole) {

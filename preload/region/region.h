@@ -115,7 +115,8 @@ struct calibration {
     word names_us;  // a reading has had the PID of one of the container's processes
     word was_shared;
     word began_busy; // the next reading holds work from before the launches were counted
-    word reserved[3];
+    word unread;     // the cost of the work that was too recent for the last update's readings
+    word reserved[2];
 };
 
 struct process_activity {
