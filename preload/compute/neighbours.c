@@ -12,6 +12,7 @@
 #include <string.h>
 
 #define READ_IDLE_EVERY (10 * MILLISECOND) // reading a neighbour takes about 1 us
+#define LONG_IDLE (30 * SECOND) // longer than any time between two fetches of the readings
 
 struct terms terms_of(const struct limits *limits, unsigned gpu) {
     uint64_t share = min(limits->gpus[gpu].compute, WHOLE);
@@ -169,6 +170,18 @@ static bool read_activity(struct neighbour *neighbour, uint64_t now) {
     return is_whole;
 }
 
+// Figures that come without a sign of life are garbage, or by another time namespace's clock. They
+// would hide that the neighbour's work is unknown.
+static void add_to_totals(struct neighbour_totals *totals, const struct activity_summary *activity,
+                          uint64_t now) {
+    if (activity->seen_at == 0)
+        return;
+    if (activity->seen_at + LONG_IDLE > now)
+        totals->in_flight += activity->in_flight;
+    totals->charged += activity->charged;
+    totals->work_until = max(totals->work_until, activity->work_until);
+}
+
 bool neighbours_read(struct neighbours *neighbours, struct contention *contention, uint64_t elapsed,
                      uint64_t now) {
     bool complete = true;
@@ -179,9 +192,7 @@ bool neighbours_read(struct neighbours *neighbours, struct contention *contentio
         const struct activity_summary *activity = &neighbour->activity;
         complete &= read_activity(neighbour, now);
         activity_add_contention(contention, activity, &neighbour->history.in_flight, elapsed);
-        neighbours->totals.in_flight += activity->in_flight;
-        neighbours->totals.charged += activity->charged;
-        neighbours->totals.work_until = max(neighbours->totals.work_until, activity->work_until);
+        add_to_totals(&neighbours->totals, activity, now);
     }
     return complete;
 }
