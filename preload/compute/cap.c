@@ -52,6 +52,13 @@ uint64_t cap_paid_until(struct gpu_ledger *ledger, struct terms terms, uint64_t 
     return min(ledger->pace.paid_until, now + MAX_DEBT);
 }
 
+void cap_forgo_savings(struct gpu_ledger *ledger, uint64_t until) {
+    word *paid_until = &ledger->pace.paid_until;
+    uint64_t seen = *paid_until;
+    while (seen < until && !atomic_compare_exchange_weak(paid_until, &seen, until)) {
+    }
+}
+
 void cap_note_uncapped(struct gpu_ledger *ledger) {
     ledger->sharing.rate = WHOLE;
 }

@@ -19,3 +19,6 @@ void cap_note_uncapped(struct gpu_ledger *ledger);
 // Adds to the GPU time that the host reads. That figure never falls, so a refund is set against
 // what comes later.
 void cap_count(struct gpu_ledger *ledger, int64_t gpu_time);
+
+// Gives up what the share has earned before an instant, and the work so far has not used.
+void cap_forgo_savings(struct gpu_ledger *ledger, uint64_t until);

@@ -153,6 +153,18 @@ static uint64_t sleep_and_look(struct launch *launch, uint64_t until) {
     return launch->now - before;
 }
 
+// A first timing can be behind seconds of work from before the share, which is never charged. The
+// fence is not idle in that time, so it saves nothing up.
+static void wait_for_queue(struct launch *launch) {
+    struct gpu_ledger *ledger = launch->state->gpu_ledger;
+    bool awaits_first_timing = launch->cost->timings == 0;
+    uint64_t paid_until = cap_paid_until(ledger, own_terms(launch), launch->now);
+    while (launch->queue_full_until)
+        paid_until += sleep_and_look(launch, launch->queue_full_until);
+    if (awaits_first_timing)
+        cap_forgo_savings(ledger, min(paid_until, launch->now));
+}
+
 // The turn is fixed on arrival, so the fence's other processes cannot starve this one. Paying a
 // deposit then keeps their turns apart, and is all the debt that a process leaves if it dies
 // waiting. Returns the deposit.
@@ -264,8 +276,8 @@ __attribute__((noinline)) static int settle_and_launch(struct launch *launch) {
     launch->timed |= picker_count(&state->picker, launches, launch->now);
     accounting_charge(state, atomic_exchange(&state->owed, 0), launches - 1, 0, launch->now);
     look(launch);
-    while (launch->queue_full_until)
-        sleep_and_look(launch, launch->queue_full_until);
+    if (launch->queue_full_until)
+        wait_for_queue(launch);
     // Only the readings know what other processes have launched before their first timings.
     if (state->siblings.recent > 0 && cost_is_new(launch->cost))
         accounting_calibrate(state, true, launch->now);
