@@ -7,6 +7,7 @@
 #define SET(field, value) atomic_store_explicit(&history->field, value, memory_order_relaxed)
 
 #define LONGEST_SLICE (2 * TIME_SLICE) // that another driver or setting is allowed for
+#define MAX_UNEXPLAINED (3 * (TIME_SLICE + 2 * SWITCH)) // three turns, as with MAX_SURPLUS
 
 enum {
     MAX_DOUBTED = 3,
@@ -20,7 +21,8 @@ enum {
 
 void timing_forget(struct timing_history *history) {
     SET(clean, 0);
-    SET(early, 0);
+    SET(early_us, 0);
+    SET(unexplained_us, 0);
     SET(surplus, 0);
 }
 
@@ -72,6 +74,22 @@ static bool is_rate_plausible(struct timing_history *history, bool is_interrupte
     return surplus <= MAX_SURPLUS;
 }
 
+// Counts a launch, and reports whether the others have been in flight for as long as its kind seems
+// to have been interrupted. Without this limit, a graph of 0.15 ms that took 3 ms one time in five
+// got 88% of a simulated GPU for a share of 20%, beside a neighbour that was nearly idle.
+static bool is_length_plausible(struct timing_history *history, struct timing timing,
+                                bool is_interrupted) {
+    if (timing.contention >= CLEAR_CONTENTION)
+        return true;
+    uint64_t excess = is_interrupted ? timing.elapsed - GET(clean) : 0;
+    // Twice the others' time is allowed for, since short kernels are interrupted only by chance.
+    uint64_t allowed = max(2 * timing.contention, NEGLIGIBLE_CONTENTION);
+    uint64_t explained = (timing.elapsed - excess) * allowed / WHOLE;
+    uint64_t unexplained = subtract_or_zero(GET(unexplained_us) * MICROSECOND + excess, explained);
+    SET(unexplained_us, (uint16_t)(min(unexplained, 2 * MAX_UNEXPLAINED) / MICROSECOND));
+    return unexplained <= MAX_UNEXPLAINED;
+}
+
 // A timing that seems clean is put down to an interruption only a few times in a row. Otherwise the
 // work itself has changed.
 static bool may_doubt(struct timing_history *history) {
@@ -105,11 +123,11 @@ static uint64_t without_others(struct timing timing) {
 // waits for the others' turns: on an H200, one of 12 us took 1.6 to 4.4 ms. That wait is only known
 // on average, so one that was shorter counts against the next.
 static uint64_t without_first_wait(struct timing_history *history, struct timing timing) {
-    if (timing.elapsed > turns_of_others(timing) + LONGEST_SLICE)
-        return timing.elapsed; // The rounds of a long launch allow for it.
-    uint64_t wait = turns_of_others(timing) + GET(early);
-    SET(early, (uint32_t)min(subtract_or_zero(wait, timing.elapsed), LONGEST_SLICE));
-    return subtract_or_zero(timing.elapsed, wait);
+    uint64_t wait = turns_of_others(timing) + GET(early_us) * MICROSECOND;
+    uint64_t early = min(subtract_or_zero(wait, timing.elapsed), LONGEST_SLICE);
+    SET(early_us, (uint16_t)(early / MICROSECOND));
+    // A launch that needs more than one time slice would have waited for a second round.
+    return min(subtract_or_zero(timing.elapsed, wait), TIME_SLICE);
 }
 
 static bool is_clean(struct timing timing) {
@@ -128,14 +146,17 @@ static uint64_t estimate(struct timing_history *history, struct timing timing) {
     bool is_trusted = !timing.has_unknown || clean < 2 * TIME_SLICE;
     if (is_trusted && timing.elapsed > clean - clean / 8 && timing.elapsed < clean + clean / 8)
         return timing.elapsed;
-    if (is_contended && !timing.was_queued)
-        timing.elapsed = without_first_wait(history, timing);
+    // The rounds of a longer launch allow for the first wait.
+    bool is_short = timing.elapsed <= turns_of_others(timing) + LONGEST_SLICE;
+    if (is_contended && !timing.was_queued && is_short)
+        return without_first_wait(history, timing);
     return timing.elapsed <= TIME_SLICE ? timing.elapsed : without_others(timing);
 }
 
 uint64_t timing_own_time(struct timing_history *history, struct timing timing, bool is_cold) {
     bool is_interrupted = seems_interrupted(history, timing);
     bool is_plausible = !timing.was_queued || is_rate_plausible(history, is_interrupted);
+    is_plausible &= is_length_plausible(history, timing, is_interrupted);
     bool seems_clean = is_clean(timing) || timing.contention < NEGLIGIBLE_CONTENTION;
     if (is_interrupted && is_plausible && (!seems_clean || may_doubt(history)))
         return GET(clean);

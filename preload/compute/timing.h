@@ -17,8 +17,9 @@ struct timing {
 
 // What earlier timings have shown about one kind of launch.
 struct timing_history {
-    _Atomic uint64_t clean, spread; // the mean and deviation of timings that nobody interrupted
-    _Atomic uint32_t early;         // how much sooner than expected its launches have begun
+    _Atomic uint64_t clean, spread;  // the mean and deviation of timings that nobody interrupted
+    _Atomic uint16_t early_us;       // how much sooner than expected its launches have begun
+    _Atomic uint16_t unexplained_us; // seeming interruptions beyond the others' time in flight
     _Atomic uint16_t doubted; // timings in a row that seemed clean, and were taken as interrupted
     _Atomic uint16_t surplus; // seeming interruptions beyond those expected, in thousandths
 };

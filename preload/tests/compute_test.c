@@ -95,6 +95,16 @@ TEST(the_slices_of_others_are_taken_out_of_a_timing) {
     CHECK(own > 2150 * MICROSECOND && own < 2350 * MICROSECOND);
 }
 
+TEST(the_first_wait_of_a_launch_to_an_idle_stream_is_taken_out_only_once) {
+    uint64_t before = 0;
+    for (uint64_t elapsed = MILLISECOND; elapsed < 6 * MILLISECOND; elapsed += 50 * MICROSECOND) {
+        struct timing_history history = {0};
+        uint64_t own = timing_own_time(&history, (struct timing){elapsed, WHOLE, 1}, false);
+        CHECK(own >= before);
+        before = own;
+    }
+}
+
 // These are the times of a kind of ResNet-50's on an H200.
 TEST(a_kind_that_is_often_a_little_longer_is_charged_for_it) {
     struct cost *cost = cost_of(26 * MICROSECOND);
