@@ -118,6 +118,34 @@ func TestATimingThatOnlySeemedCleanIsForgotten(t *testing.T) {
 	w.getsItsFloor(80, warm, brief, all[1]...)
 }
 
+// Its dear launches take about as long as a cheap one and a neighbour's turn together.
+func TestAGraphThatIsSometimesDearIsNotTakenToBeInterrupted(t *testing.T) {
+	t.Parallel()
+	for _, neighbour := range []string{"1000 1 50000", "500 1 1500"} {
+		for _, step := range []string{"g150 4 30 g3000 1 30", "g150 9 30 g3000 1 30"} {
+			t.Run(step+"/"+neighbour, func(t *testing.T) {
+				w, all := company(t, sim.Machine{}, region.Policy{}, occupant{20, step, 1}, occupant{30, neighbour, 1})
+				w.getsItsFloor(20, warm, brief, all[0]...)
+			})
+		}
+	}
+}
+
+// docs/compute.md lists this among the limits: the neighbour does have turns, so either reading fits a timing.
+func TestBesideABusyNeighbourAGraphThatIsSometimesDearIsChargedRoughly(t *testing.T) {
+	t.Parallel()
+	for _, neighbour := range []string{largeKernels, "1250 4 15000"} {
+		for _, cheap := range []int{4, 9, 19} {
+			t.Run(fmt.Sprint(cheap, "/", neighbour), func(t *testing.T) {
+				w := newVirtualWorld(t, sim.Machine{VirtualClock: 2})
+				w.load(w.fence(0, region.Policy{}), neighbour, 0, end)
+				step := strings.Repeat("g150 1 30 ", cheap) + "g3000 1 30"
+				w.getsBetween(17, 29, warm, end, w.load(w.fence(20, region.Policy{}), step, 0, end))
+			})
+		}
+	}
+}
+
 // The library takes a slice to be 2 ms long, and may not know its own PID.
 func TestFloorsHoldOnOtherDrivers(t *testing.T) {
 	t.Parallel()
@@ -253,6 +281,22 @@ func TestAFirstShareIsAccurateForALoadOfManySmallKernels(t *testing.T) {
 	fence := w.fence(0, region.Policy{})
 	w.setAt(warm, fence, 70, false)
 	w.gets(70, 2, warm+400*ms, brief, w.load(fence, fineTuning, 0, brief))
+}
+
+// The simulated queue takes 1.5 s to run. The fence neither pays for that time nor saves up its share in it.
+func TestAFirstShareHoldsAsSoonAsTheQueuedWorkHasRun(t *testing.T) {
+	t.Parallel()
+	for _, percent := range []uint64{30, 70} {
+		t.Run(fmt.Sprint(percent), func(t *testing.T) {
+			w := newVirtualWorld(t, sim.Machine{VirtualClock: 1})
+			fence := w.fence(0, region.Policy{})
+			w.setAt(warm, fence, percent, false)
+			l := w.load(fence, deepQueue, 0, end)
+			for from := warm + 1600*ms; from+400*ms <= end; from += 400 * ms {
+				w.gets(float64(percent), 2, from, from+400*ms, l)
+			}
+		})
+	}
 }
 
 func TestALoadWithinItsNewShareDoesNotWait(t *testing.T) {
@@ -399,13 +443,23 @@ func TestANeighbourThatStopsInMidWorkDelaysOthersOnce(t *testing.T) {
 	}
 }
 
+// overwriteActivity replaces a fence's activity every 20 ms, from the first second on.
+func (w *virtualWorld) overwriteActivity(fence region.Region, until time.Duration, content func(time.Duration) []byte) {
+	for at := second; at < until; at += 20 * ms {
+		w.sim.At(at, func() { _ = os.WriteFile(fence.Path(region.ActivityFile), content(at), 0o666) })
+	}
+}
+
+func noBytes(time.Duration) []byte { return nil }
+
+func randomBytes(t time.Duration) []byte {
+	content := make([]byte, 512)
+	_, _ = rand.NewChaCha8([32]byte{byte(t / ms), byte(t / second)}).Read(content)
+	return content
+}
+
 func TestWhatANeighbourWritesCannotBreakAFloor(t *testing.T) {
 	t.Parallel()
-	random := func(t time.Duration) []byte {
-		content := make([]byte, 512)
-		_, _ = rand.NewChaCha8([32]byte{byte(t / ms), byte(t / second)}).Read(content)
-		return content
-	}
 	// Every process of the fence claims to be at work for an hour to come, and the fence to have had nothing.
 	alwaysBehind := func(t time.Duration) []byte {
 		words := make([]uint64, 64)
@@ -417,17 +471,47 @@ func TestWhatANeighbourWritesCannotBreakAFloor(t *testing.T) {
 		return content
 	}
 	for name, content := range map[string]func(time.Duration) []byte{
-		"nothing": func(time.Duration) []byte { return nil }, "random bytes": random, "a claim": alwaysBehind,
+		"nothing": noBytes, "random bytes": randomBytes, "a claim": alwaysBehind,
 	} {
 		t.Run(name, func(t *testing.T) {
 			w := newVirtualWorld(t, sim.Machine{VirtualClock: 1})
 			neighbour := w.fence(30, region.Policy{})
 			w.setAt(0, neighbour, 30, true)
-			for at := second; at < brief; at += 20 * ms {
-				w.sim.At(at, func() { _ = os.WriteFile(neighbour.Path(region.ActivityFile), content(at), 0o666) })
-			}
+			w.overwriteActivity(neighbour, brief, content)
 			w.getsItsFloor(60, warm, brief, w.load(w.fence(60, region.Policy{}), largeKernels, 0, brief))
 		})
+	}
+}
+
+// The unfenced process stands for the neighbour's own.
+func TestABusyNeighbourWithUselessActivityCountsAsOneThatPublishesNothing(t *testing.T) {
+	t.Parallel()
+	// One process is always at work, by a clock that is so far from ours.
+	byAnotherClock := func(offset time.Duration) func(time.Duration) []byte {
+		return func(t time.Duration) []byte {
+			words := make([]uint64, 64)
+			words[1], words[2] = uint64(t), uint64(t)
+			words[6], words[7] = uint64(sim.VirtualStart+offset+t), uint64(sim.VirtualStart+offset+t+20*ms)
+			content, _ := binary.Append(nil, binary.NativeEndian, words)
+			return content
+		}
+	}
+	for name, content := range map[string]func(time.Duration) []byte{
+		"nothing":          noBytes,
+		"random bytes":     randomBytes,
+		"a later clock":    byAnotherClock(time.Hour),
+		"an earlier clock": byAnotherClock(-sim.VirtualStart / 2),
+	} {
+		for percent, isCrowdedOut := range map[uint64]bool{30: false, 70: true} {
+			t.Run(fmt.Sprint(name, "/", percent), func(t *testing.T) {
+				w := newVirtualWorld(t, sim.Machine{VirtualClock: 2})
+				w.overwriteActivity(w.fence(30, region.Policy{}), end, content)
+				w.unfenced(largeKernels, 0, end)
+				fence := w.fence(percent, region.Policy{})
+				w.gets(min(float64(percent), 46), 3, 2*warm, end, w.load(fence, oneGraph, 0, end))
+				equal(w.world, "crowded out", w.usage(fence).GPUs[0].CrowdedAt != 0, isCrowdedOut)
+			})
+		}
 	}
 }
 
@@ -442,6 +526,24 @@ func TestAnUnfencedProcessThatEatsIntoAFloorIsNoted(t *testing.T) {
 			w.gets(min(float64(percent), 46), 3, 2*warm, end, w.load(fence, oneGraph, 0, end))
 			equal(w.world, "crowded out", w.usage(fence).GPUs[0].CrowdedAt != 0, isCrowdedOut)
 		})
+	}
+}
+
+// The readings do not name such a load, either because it seldom runs or because they have the host's PIDs.
+func TestALightLoadDoesNotPayForAnUnfencedProcess(t *testing.T) {
+	t.Parallel()
+	for _, version := range []string{"550.54.14", "580.95.05"} {
+		for _, isHigh := range []bool{false, true} {
+			t.Run(fmt.Sprint(version, "/", isHigh), func(t *testing.T) {
+				const length = 13 * second // A priority fetches the readings once in 10 s.
+				w := newVirtualWorld(t, sim.Machine{VirtualClock: 2, Driver: version, HostPIDs: version < "570"})
+				w.unfenced(largeKernels, 0, length)
+				fence := w.fence(30, region.Policy{})
+				w.setAt(0, fence, 30, isHigh)
+				w.load(fence, "g100 1 50000", second, length).result()
+				equal(w.world, "the time that it waited", w.usage(fence).GPUs[0].Throttled, 0)
+			})
+		}
 	}
 }
 
