@@ -82,7 +82,7 @@ func (b *bench) priority(t trial, mostP50, mostP99 float64) {
 	window := 3 * b.window
 	groups := b.unfenced(t.tenants)
 	start(t.tenants[1:], groups[1:])
-	bare := serve(load, window/4, groups...)
+	bare := serve(load, window, groups...)
 	tell("stop", groups...)
 
 	groups = b.fenced(t.tenants)
@@ -98,7 +98,7 @@ func (b *bench) priority(t trial, mostP50, mostP99 float64) {
 	fenced := serve(load, window, groups...)
 	tell("stop", groups...)
 	b.setTerms()
-	again := serve(load, window/4, groups[0])
+	again := serve(load, window, groups[0])
 
 	p50 := fenced.latencies.quantile(0.5) / alone.latencies.quantile(0.5)
 	p99 := fenced.latencies.quantile(0.99) / alone.latencies.quantile(0.99)
