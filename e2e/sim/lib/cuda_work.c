@@ -78,7 +78,8 @@ int work_submit(unsigned gpu, uintptr_t stream, uint64_t cost, uint64_t *sequenc
         virtual_now += cost ? 4000 : 1400;
     *sequence = ++engine->submitted;
     engine->next.items[engine->next.count++] = (struct sim_item){now(), cost, *sequence, stream};
-    if (virtual_now && engine->next.count < SIM_BATCH)
+    bool may_have_room = *sequence - engine->finished < QUEUE_DEPTH + SIM_BATCH;
+    if (virtual_now && engine->next.count < SIM_BATCH && may_have_room)
         return SUCCESS;
     return exchange(gpu, 0, *sequence > QUEUE_DEPTH ? *sequence - QUEUE_DEPTH : 0);
 }
