@@ -102,7 +102,9 @@ static struct period end_period(struct calibration *calibration, const struct kn
     uint64_t elapsed = at_least_zero(growth(now, &calibration->updated_at)) + 1;
     int64_t in_flight =
         growth(known->own.in_flight + known->neighbours.in_flight, &calibration->in_flight_mark);
-    if (in_flight < 0) // a neighbour has gone, and its part of the sum with it
+    // A sum over other neighbours than before says nothing, so no busy time is taken as unknown.
+    uint64_t members = known->neighbours.members;
+    if (atomic_exchange(&calibration->members_mark, members) != members || in_flight < 0)
         in_flight = MAX_PERIOD;
     return (struct period){
         .elapsed = elapsed,
@@ -262,7 +264,8 @@ int64_t calibration_update(struct gpu_ledger *ledger, const struct reading *read
     bool has_neighbour = quiet_for < period.length;
     if (!has_neighbour) // Any charges are then those of a fence in another time namespace.
         period.neighbours = 0;
-    bool has_unknown = names_another(calibration, readings, count, min(quiet_for, LOOK_BACK));
+    uint64_t look_back = min(quiet_for, max(LOOK_BACK, period.length));
+    bool has_unknown = names_another(calibration, readings, count, look_back);
     bool is_shared = has_neighbour || has_unknown;
     bool is_whole = since >= readings[0].time && period.length > 0; // or else readings were lost
     bool is_comparable = is_whole && !has_earlier_work;

@@ -172,12 +172,15 @@ static bool read_activity(struct neighbour *neighbour, uint64_t now) {
 
 // Figures that come without a sign of life are garbage, or by another time namespace's clock. They
 // would hide that the neighbour's work is unknown.
-static void add_to_totals(struct neighbour_totals *totals, const struct activity_summary *activity,
+static void add_to_totals(struct neighbour_totals *totals, const struct neighbour *neighbour,
                           uint64_t now) {
+    const struct activity_summary *activity = &neighbour->activity;
     if (activity->seen_at == 0)
         return;
-    if (activity->seen_at + LONG_IDLE > now)
+    if (activity->seen_at + LONG_IDLE > now) {
         totals->in_flight += activity->in_flight;
+        totals->members += neighbour->id;
+    }
     totals->charged += activity->charged;
     totals->work_until = max(totals->work_until, activity->work_until);
 }
@@ -185,14 +188,13 @@ static void add_to_totals(struct neighbour_totals *totals, const struct activity
 bool neighbours_read(struct neighbours *neighbours, struct contention *contention, uint64_t elapsed,
                      uint64_t now) {
     bool complete = true;
-    neighbours->totals.in_flight = 0;
-    neighbours->totals.charged = 0;
+    neighbours->totals = (struct neighbour_totals){.work_until = neighbours->totals.work_until};
     for (unsigned i = 0; i < neighbours->count; i++) {
         struct neighbour *neighbour = &neighbours->list[i];
         const struct activity_summary *activity = &neighbour->activity;
         complete &= read_activity(neighbour, now);
         activity_add_contention(contention, activity, &neighbour->history.in_flight, elapsed);
-        add_to_totals(&neighbours->totals, activity, now);
+        add_to_totals(&neighbours->totals, neighbour, now);
     }
     return complete;
 }

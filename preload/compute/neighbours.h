@@ -36,6 +36,7 @@ struct neighbour {
 
 struct neighbour_totals {
     uint64_t in_flight, charged; // the sums of theirs
+    uint64_t members;            // changes when a neighbour enters the first sum or leaves it
     uint64_t work_until;         // the latest that any has had
 };
 

@@ -114,9 +114,10 @@ struct calibration {
     word uncharged; // signed: the GPU's busy time while the container was alone, less its charges
     word names_us;  // a reading has had the PID of one of the container's processes
     word was_shared;
-    word began_busy; // the next reading holds work from before the launches were counted
-    word unread;     // the cost of the work that was too recent for the last update's readings
-    word reserved[2];
+    word began_busy;   // the next reading holds work from before the launches were counted
+    word unread;       // the cost of the work that was too recent for the last update's readings
+    word members_mark; // which neighbours' figures were in the sums at the last update
+    word reserved[1];
 };
 
 struct process_activity {
