@@ -153,16 +153,17 @@ static uint64_t sleep_and_look(struct launch *launch, uint64_t until) {
     return launch->now - before;
 }
 
-// A first timing can be behind seconds of work from before the share, which is never charged. The
-// fence is not idle in that time, so it saves nothing up.
+// A first timing can be behind seconds of work from before the share, which the accounts know
+// nothing of. The fence is not idle in that time, so it saves nothing up.
 static void wait_for_queue(struct launch *launch) {
     struct gpu_ledger *ledger = launch->state->gpu_ledger;
     bool awaits_first_timing = launch->cost->timings == 0;
     uint64_t paid_until = cap_paid_until(ledger, own_terms(launch), launch->now);
+    uint64_t expected_end = max(launch->state->progress.busy_until, launch->now);
     while (launch->queue_full_until)
-        paid_until += sleep_and_look(launch, launch->queue_full_until);
-    if (awaits_first_timing)
-        cap_forgo_savings(ledger, min(paid_until, launch->now));
+        sleep_and_look(launch, launch->queue_full_until);
+    if (awaits_first_timing && launch->now > expected_end)
+        cap_forgo_savings(ledger, min(paid_until + launch->now - expected_end, launch->now));
 }
 
 // The turn is fixed on arrival, so the fence's other processes cannot starve this one. Paying a
