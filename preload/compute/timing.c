@@ -85,6 +85,9 @@ static bool is_length_plausible(struct timing_history *history, struct timing ti
     // Twice the others' time is allowed for, since short kernels are interrupted only by chance.
     uint64_t allowed = max(2 * timing.contention, NEGLIGIBLE_CONTENTION);
     uint64_t explained = (timing.elapsed - excess) * allowed / WHOLE;
+    // A neighbour whose turns are brief can have one before it has published the work.
+    if (timing.processes > 0 && timing.briefest_turn < TIME_SLICE / 2)
+        explained += min(excess, timing.briefest_turn + 2 * SWITCH);
     uint64_t unexplained = subtract_or_zero(GET(unexplained_us) * MICROSECOND + excess, explained);
     SET(unexplained_us, (uint16_t)(min(unexplained, 2 * MAX_UNEXPLAINED) / MICROSECOND));
     return unexplained <= MAX_UNEXPLAINED;
