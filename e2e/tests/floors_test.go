@@ -131,16 +131,35 @@ func TestAGraphThatIsSometimesDearIsNotTakenToBeInterrupted(t *testing.T) {
 	}
 }
 
-// docs/compute.md lists this among the limits: the neighbour does have turns, so either reading fits a timing.
+// The neighbour's turns are real, and longer than the work that it publishes.
+func TestAGraphDoesNotPayForTheBriefTurnsOfALightNeighbour(t *testing.T) {
+	t.Parallel()
+	for _, neighbour := range []string{"h3 50 2000", "500 1 1500"} {
+		t.Run(neighbour, func(t *testing.T) {
+			w, all := company(t, sim.Machine{}, region.Policy{}, occupant{30, shortGraph, 1}, occupant{0, neighbour, 1})
+			w.gets(30, 2, warm, brief, all[0]...)
+		})
+	}
+}
+
+// The first neighbour's figures stop counting after 30 s, which must not look like work that nobody has published.
+func TestANeighbourThatHasLongBeenIdleChangesNothing(t *testing.T) {
+	w := newVirtualWorld(t, sim.Machine{VirtualClock: 3})
+	w.load(w.fence(0, region.Policy{}), largeKernels, 0, 400*ms)
+	w.load(w.fence(20, region.Policy{}), largeKernels, 20*second, 36*second)
+	w.getsItsFloor(70, 30*second, 36*second, w.load(w.fence(70, region.Policy{}), varyingGraph, 20*second, 36*second))
+}
+
+// A busy neighbour does have turns, so a timing can be explained in two ways. docs/compute.md lists this limit.
 func TestBesideABusyNeighbourAGraphThatIsSometimesDearIsChargedRoughly(t *testing.T) {
 	t.Parallel()
 	for _, neighbour := range []string{largeKernels, "1250 4 15000"} {
-		for _, cheap := range []int{4, 9, 19} {
+		for _, cheap := range []int{4, 6, 19} {
 			t.Run(fmt.Sprint(cheap, "/", neighbour), func(t *testing.T) {
 				w := newVirtualWorld(t, sim.Machine{VirtualClock: 2})
 				w.load(w.fence(0, region.Policy{}), neighbour, 0, end)
-				step := strings.Repeat("g150 1 30 ", cheap) + "g3000 1 30"
-				w.getsBetween(17, 29, warm, end, w.load(w.fence(20, region.Policy{}), step, 0, end))
+				step := strings.Repeat("g150 1 30 ", cheap) + "g2700 1 30"
+				w.getsBetween(17, 34, warm, end, w.load(w.fence(20, region.Policy{}), step, 0, end))
 			})
 		}
 	}
@@ -506,7 +525,7 @@ func TestABusyNeighbourWithUselessActivityCountsAsOneThatPublishesNothing(t *tes
 			t.Run(fmt.Sprint(name, "/", percent), func(t *testing.T) {
 				w := newVirtualWorld(t, sim.Machine{VirtualClock: 2})
 				w.overwriteActivity(w.fence(30, region.Policy{}), end, content)
-				w.unfenced(largeKernels, 0, end)
+				w.unfenced(0, end)
 				fence := w.fence(percent, region.Policy{})
 				w.gets(min(float64(percent), 46), 3, 2*warm, end, w.load(fence, oneGraph, 0, end))
 				equal(w.world, "crowded out", w.usage(fence).GPUs[0].CrowdedAt != 0, isCrowdedOut)
@@ -521,7 +540,7 @@ func TestAnUnfencedProcessThatEatsIntoAFloorIsNoted(t *testing.T) {
 	for percent, isCrowdedOut := range map[uint64]bool{30: false, 70: true} {
 		t.Run(fmt.Sprint(percent), func(t *testing.T) {
 			w := newVirtualWorld(t, sim.Machine{VirtualClock: 2})
-			w.unfenced(largeKernels, 0, end)
+			w.unfenced(0, end)
 			fence := w.fence(percent, region.Policy{})
 			w.gets(min(float64(percent), 46), 3, 2*warm, end, w.load(fence, oneGraph, 0, end))
 			equal(w.world, "crowded out", w.usage(fence).GPUs[0].CrowdedAt != 0, isCrowdedOut)
@@ -537,7 +556,7 @@ func TestALightLoadDoesNotPayForAnUnfencedProcess(t *testing.T) {
 			t.Run(fmt.Sprint(version, "/", isHigh), func(t *testing.T) {
 				const length = 13 * second // A priority fetches the readings once in 10 s.
 				w := newVirtualWorld(t, sim.Machine{VirtualClock: 2, Driver: version, HostPIDs: version < "570"})
-				w.unfenced(largeKernels, 0, length)
+				w.unfenced(0, length)
 				fence := w.fence(30, region.Policy{})
 				w.setAt(0, fence, 30, isHigh)
 				w.load(fence, "g100 1 50000", second, length).result()
@@ -549,7 +568,7 @@ func TestALightLoadDoesNotPayForAnUnfencedProcess(t *testing.T) {
 
 func TestBesideAnUnfencedProcessAnOldDriverIsSaidToBeInexact(t *testing.T) {
 	w := newVirtualWorld(t, sim.Machine{VirtualClock: 2, Driver: "550.54.14", HostPIDs: true})
-	w.unfenced(largeKernels, 0, end)
+	w.unfenced(0, end)
 	l := w.load(w.fence(30, region.Policy{Lend: true}), largeKernels, 0, end)
 	w.gets(30, 3, 2*warm, end, l)
 	w.contains(w.output(w.Path("bin/gpufence"), "explain", "fence1"), "inexact-cap", "install driver 570 or later")

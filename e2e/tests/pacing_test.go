@@ -86,9 +86,10 @@ func (w *virtualWorld) load(fence region.Region, step string, from, to time.Dura
 	return load{job, w, fence}
 }
 
-func (w *virtualWorld) unfenced(step string, from, to time.Duration) {
+// unfenced starts a process that keeps the GPU busy, and has no fence.
+func (w *virtualWorld) unfenced(from, to time.Duration) {
 	w.Helper()
-	_, err := w.Start(w.Command(w.argv(step, from, to)...))
+	_, err := w.Start(w.Command(w.argv(largeKernels, from, to)...))
 	w.ok(err)
 }
 
@@ -296,6 +297,13 @@ func TestAfterIdlingALoadGetsItsShareWhateverANeighbourDidMeanwhile(t *testing.T
 	w.gets(30, 2, 13*second, 15*second, l)
 }
 
+func TestAfterIdlingALoadDoesNotPayForAnUnfencedProcessThatHasEnded(t *testing.T) {
+	w := newVirtualWorld(t, sim.Machine{VirtualClock: 2})
+	w.unfenced(3*second, 6*second)
+	l := w.load(w.fence(30, region.Policy{}), "1250 400 9000000 1250 100000 0", 0, 15*second)
+	w.gets(30, 2, 12*second, 15*second, l)
+}
+
 const waitedMostly = "gpufence: this process waited to use the GPU for "
 
 func TestAProcessThatWaitsMostOfItsTimeSaysSoOnce(t *testing.T) {
@@ -332,6 +340,16 @@ func TestALoadUnderItsShareNeverWaits(t *testing.T) {
 			used := w.usage(fence).GPUs[0]
 			equal(w.world, "throttled, and charged", fmt.Sprint(used.Throttled, used.GPUTime > second), "0s true")
 		})
+	}
+}
+
+// Each new kind waits for its first timing behind 100 ms of work, which has been charged.
+func TestABurstThatEndsInNewKindsKeepsItsSavings(t *testing.T) {
+	w := newVirtualWorld(t, sim.Machine{VirtualClock: 1})
+	fence := w.fence(70, region.Policy{})
+	w.load(fence, "1000 100 - n10 100 60000", 0, end).result()
+	if waited := w.usage(fence).GPUs[0].Throttled; waited > second/2 { // A new fence has no savings at first.
+		t.Errorf("it waited for %v", waited)
 	}
 }
 

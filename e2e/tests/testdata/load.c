@@ -4,6 +4,7 @@
 //   load START END KERNEL LAUNCHES PAUSE [KERNEL LAUNCHES PAUSE]...
 //
 // A step is so many launches of such a kernel, a synchronisation and a pause, for each triple.
+// A PAUSE of "-" leaves out the synchronisation too.
 // A letter may come before KERNEL:
 //
 //   g  one graph that is updated to that cost
@@ -113,6 +114,8 @@ static void step(char **triples) {
             if (launch(triples[0]) != 0)
                 exit(1);
         }
+        if (*triples[2] == '-')
+            continue;
         cuCtxSynchronize();
         uint64_t pause_end = simClock(0) + 1000 * number(triples[2]);
         simClock(pause_end < end ? pause_end : end);
