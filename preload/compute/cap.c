@@ -27,7 +27,7 @@ static uint64_t follow_rate(struct gpu_ledger *ledger, struct terms terms, uint6
     if (debt > 0)
         ledger->pace.paid_until = rate == WHOLE ? now : now + debt * before / rate;
     else if (before > rate || before == 0)
-        ledger->pace.paid_until = max(ledger->pace.paid_until, subtract_or_zero(now, KEPT_SAVINGS));
+        cap_forgo_savings(ledger, subtract_or_zero(now, KEPT_SAVINGS));
     return rate;
 }
 
