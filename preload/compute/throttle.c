@@ -45,6 +45,7 @@ struct launch {
     struct verdict verdict;
     uint64_t queue_full_until; // when to look at this process's queue again, or 0 if it has room
     uint64_t next_finish;      // when the queued work can be done, or 0 if no sample is running
+    uint64_t busy_until;       // when the accounts expect it to be done
 };
 
 void throttle_expect_captures(void) {
@@ -134,6 +135,7 @@ static void look(struct launch *launch) {
     bool is_in_doubt = state->contention.busy > 0 || state->progress.remaining > step;
     launch->timed |= launch->now > state->timed_at + TIME_AT_LEAST_EVERY ||
                      (is_in_doubt && state->launched + standing.cost - state->timed_so_far >= step);
+    launch->busy_until = state->progress.busy_until;
     launch->queue_full_until = queue_full_until(launch, timer);
     if (launch->verdict.is_beside_service &&
         (launch->queue_full_until || (standing.wants_turns && launch->verdict.yield_until)))
@@ -159,7 +161,7 @@ static void wait_for_queue(struct launch *launch) {
     struct gpu_ledger *ledger = launch->state->gpu_ledger;
     bool awaits_first_timing = launch->cost->timings == 0;
     uint64_t paid_until = cap_paid_until(ledger, own_terms(launch), launch->now);
-    uint64_t expected_end = max(launch->state->progress.busy_until, launch->now);
+    uint64_t expected_end = max(launch->busy_until, launch->now);
     while (launch->queue_full_until)
         sleep_and_look(launch, launch->queue_full_until);
     if (awaits_first_timing && launch->now > expected_end)
