@@ -502,6 +502,15 @@ func TestWhatANeighbourWritesCannotBreakAFloor(t *testing.T) {
 	}
 }
 
+// runsBesideAnUnfencedProcess checks that a fence gets its share, or else what time-slicing leaves it.
+func (w *virtualWorld) runsBesideAnUnfencedProcess(percent uint64, isCrowdedOut bool) {
+	w.Helper()
+	w.unfenced(0, end)
+	fence := w.fence(percent, region.Policy{})
+	w.gets(min(float64(percent), 46), 3, 2*warm, end, w.load(fence, oneGraph, 0, end))
+	equal(w.world, "crowded out", w.usage(fence).GPUs[0].CrowdedAt != 0, isCrowdedOut)
+}
+
 // The unfenced process stands for the neighbour's own.
 func TestABusyNeighbourWithUselessActivityCountsAsOneThatPublishesNothing(t *testing.T) {
 	t.Parallel()
@@ -525,10 +534,7 @@ func TestABusyNeighbourWithUselessActivityCountsAsOneThatPublishesNothing(t *tes
 			t.Run(fmt.Sprint(name, "/", percent), func(t *testing.T) {
 				w := newVirtualWorld(t, sim.Machine{VirtualClock: 2})
 				w.overwriteActivity(w.fence(30, region.Policy{}), end, content)
-				w.unfenced(0, end)
-				fence := w.fence(percent, region.Policy{})
-				w.gets(min(float64(percent), 46), 3, 2*warm, end, w.load(fence, oneGraph, 0, end))
-				equal(w.world, "crowded out", w.usage(fence).GPUs[0].CrowdedAt != 0, isCrowdedOut)
+				w.runsBesideAnUnfencedProcess(percent, isCrowdedOut)
 			})
 		}
 	}
@@ -540,10 +546,7 @@ func TestAnUnfencedProcessThatEatsIntoAFloorIsNoted(t *testing.T) {
 	for percent, isCrowdedOut := range map[uint64]bool{30: false, 70: true} {
 		t.Run(fmt.Sprint(percent), func(t *testing.T) {
 			w := newVirtualWorld(t, sim.Machine{VirtualClock: 2})
-			w.unfenced(0, end)
-			fence := w.fence(percent, region.Policy{})
-			w.gets(min(float64(percent), 46), 3, 2*warm, end, w.load(fence, oneGraph, 0, end))
-			equal(w.world, "crowded out", w.usage(fence).GPUs[0].CrowdedAt != 0, isCrowdedOut)
+			w.runsBesideAnUnfencedProcess(percent, isCrowdedOut)
 		})
 	}
 }
