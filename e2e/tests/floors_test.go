@@ -303,19 +303,30 @@ func TestAFirstShareIsAccurateForALoadOfManySmallKernels(t *testing.T) {
 }
 
 // The simulated queue takes 1.5 s to run. The fence neither pays for that time nor saves up its share in it.
-func TestAFirstShareHoldsAsSoonAsTheQueuedWorkHasRun(t *testing.T) {
+func TestAShareHoldsAsSoonAsTheQueuedWorkHasRun(t *testing.T) {
 	t.Parallel()
-	for _, percent := range []uint64{30, 70} {
-		t.Run(fmt.Sprint(percent), func(t *testing.T) {
+	for _, c := range []struct{ earlier, percent uint64 }{{0, 30}, {0, 70}, {50, 30}, {50, 70}} {
+		t.Run(fmt.Sprint(c), func(t *testing.T) {
 			w := newVirtualWorld(t, sim.Machine{VirtualClock: 1})
-			fence := w.fence(0, region.Policy{})
-			w.setAt(warm, fence, percent, false)
+			fence := w.fence(c.earlier, region.Policy{})
+			w.setAt(second, fence, 0, false)
+			w.setAt(warm, fence, c.percent, false)
 			l := w.load(fence, deepQueue, 0, end)
 			for from := warm + 1600*ms; from+400*ms <= end; from += 400 * ms {
-				w.gets(float64(percent), 2, from, from+400*ms, l)
+				w.gets(float64(c.percent), 2, from, from+400*ms, l)
 			}
 		})
 	}
+}
+
+// The readings scale the estimates of the first load down, and that must end with its share.
+func TestAShareThatComesBackHoldsForAnotherKindOfLoad(t *testing.T) {
+	w := newVirtualWorld(t, sim.Machine{VirtualClock: 2})
+	fence := w.fence(10, region.Policy{})
+	w.load(fence, fourStreams, 0, warm)
+	w.setAt(warm, fence, 0, false)
+	w.setAt(3*second, fence, 70, false)
+	w.gets(70, 2, 3200*ms, 4*second, w.load(fence, largeKernels, warm+400*ms, brief))
 }
 
 func TestALoadWithinItsNewShareDoesNotWait(t *testing.T) {

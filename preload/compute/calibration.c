@@ -35,6 +35,12 @@ uint64_t calibration_apply(const struct calibration *calibration, uint64_t cost,
 
 void calibration_interrupt(struct calibration *calibration) {
     calibration->last_reading = 0;
+    calibration->scale = 0;
+    calibration->extra = 0;
+    calibration->recent_busy = 0;
+    calibration->recent_cost = 0;
+    calibration->recent_launches = 0;
+    calibration->recent_neighbours = 0;
 }
 
 void calibration_note_launches(struct calibration *calibration, uint64_t count, uintptr_t stream) {

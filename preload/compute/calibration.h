@@ -12,7 +12,8 @@
 // Returns what to charge for so many launches, whose estimates add up to `cost`.
 uint64_t calibration_apply(const struct calibration *calibration, uint64_t cost, uint64_t launches);
 
-// Notes that launches are not being counted, so the readings up to the next update say nothing.
+// Notes that launches are not being counted, so the readings up to the next update say nothing. The
+// load may change meanwhile, so the corrections start anew.
 void calibration_interrupt(struct calibration *calibration);
 
 // Counts launches. The latest went into `stream`.

@@ -52,8 +52,11 @@ __attribute__((noinline)) static bool look_for_shares(void) {
             is_sure &= neighbours_find_share(limits, gpu, &is_needed);
         }
     }
-    for (unsigned gpu = 0; gpu < gpu_count && !is_needed; gpu++)
+    for (unsigned gpu = 0; gpu < gpu_count && !is_needed; gpu++) {
         calibration_interrupt(&region_ledger()->gpus[gpu].calibration);
+        if (states[gpu])
+            states[gpu]->has_paused = true;
+    }
     if (is_sure) {
         cache.is_needed = is_needed;
         cache.answered_for = seen;

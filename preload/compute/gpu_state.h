@@ -13,6 +13,8 @@ struct progress {
     uint64_t finished;  // the part of that which events have shown to be done
     uint64_t remaining; // the part that is thought not to be done
     uint64_t updated_at;
+    // Work that only passed through may be queued until a sample from after `resumed_at` finishes.
+    uint64_t resumed_at, last_finished_launch;
     uint64_t in_flight; // how long the process has been in flight
     uint64_t published; // what it has added to its fence's time in flight
     uint64_t busy_until;
@@ -37,6 +39,7 @@ struct gpu_state {
     _Atomic uint64_t launched; // the estimated cost of all that the ledger has heard of
     _Atomic uint64_t yield_until, yield_to; // the latest verdict, for threads without the lock
     _Atomic uint64_t allowed_until; // the value of `launched` up to which the cap lets it go on
+    atomic_bool has_paused;         // launches have only passed through since the latest look
     struct waits waits;
 
     // Whoever has the lock may be blocked in the driver until another thread's launch runs, so

@@ -46,6 +46,7 @@ struct launch {
     uint64_t queue_full_until; // when to look at this process's queue again, or 0 if it has room
     uint64_t next_finish;      // when the queued work can be done, or 0 if no sample is running
     uint64_t busy_until;       // when the accounts expect it to be done
+    bool is_queue_unknown;     // only a timing can show how much work is queued
 };
 
 void throttle_expect_captures(void) {
@@ -81,10 +82,17 @@ static bool awaits_timing(const struct launch *launch, const struct timer *timer
            launch->now < timer_oldest(timer, launch->key)->launched_at + MAX_FIRST_TIMING;
 }
 
+// Neither the cap nor a bound on the queue means anything behind work that was never counted.
+static bool awaits_uncounted_work(const struct launch *launch, const struct timer *timer) {
+    const struct progress *progress = &launch->state->progress;
+    return progress->last_finished_launch < progress->resumed_at && timer->running > 0 &&
+           launch->now < progress->resumed_at + MAX_FIRST_TIMING;
+}
+
 static uint64_t queue_full_until(const struct launch *launch, const struct timer *timer) {
     struct terms terms = own_terms(launch);
     bool never_waits = terms.audit || (terms.share == WHOLE && !launch->state->has_neighbours);
-    if (!never_waits && awaits_timing(launch, timer)) {
+    if (!never_waits && launch->is_queue_unknown) {
         uint64_t waited = subtract_or_zero(launch->now, timer->samples[0].launched_at);
         return launch->now + min(max(waited / 4, MIN_POLL), MAX_POLL);
     }
@@ -113,6 +121,10 @@ static void look(struct launch *launch) {
         return;
     }
     accounting_update(state, timer, launch->stream, launch->now);
+    if (atomic_exchange(&state->has_paused, false)) {
+        state->progress.resumed_at = launch->now;
+        launch->timed = true;
+    }
     struct standing standing = {
         .id = state->limits->id,
         .wants_turns = state->siblings.turn_until > launch->now,
@@ -136,6 +148,7 @@ static void look(struct launch *launch) {
     launch->timed |= launch->now > state->timed_at + TIME_AT_LEAST_EVERY ||
                      (is_in_doubt && state->launched + standing.cost - state->timed_so_far >= step);
     launch->busy_until = state->progress.busy_until;
+    launch->is_queue_unknown = awaits_timing(launch, timer) || awaits_uncounted_work(launch, timer);
     launch->queue_full_until = queue_full_until(launch, timer);
     if (launch->verdict.is_beside_service &&
         (launch->queue_full_until || (standing.wants_turns && launch->verdict.yield_until)))
@@ -155,16 +168,16 @@ static uint64_t sleep_and_look(struct launch *launch, uint64_t until) {
     return launch->now - before;
 }
 
-// A first timing can be behind seconds of work from before the share, which the accounts know
+// An awaited timing can be behind seconds of work from before the share, which the accounts know
 // nothing of. The fence is not idle in that time, so it saves nothing up.
 static void wait_for_queue(struct launch *launch) {
     struct gpu_ledger *ledger = launch->state->gpu_ledger;
-    bool awaits_first_timing = launch->cost->timings == 0;
+    bool was_queue_unknown = launch->is_queue_unknown;
     uint64_t paid_until = cap_paid_until(ledger, own_terms(launch), launch->now);
     uint64_t expected_end = max(launch->busy_until, launch->now);
     while (launch->queue_full_until)
         sleep_and_look(launch, launch->queue_full_until);
-    if (awaits_first_timing && launch->now > expected_end)
+    if (was_queue_unknown && launch->now > expected_end)
         cap_forgo_savings(ledger, min(paid_until + launch->now - expected_end, launch->now));
 }
 
