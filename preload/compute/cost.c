@@ -51,7 +51,7 @@ bool cost_note_launch(struct cost *cost) {
 // The interval varies, or it could keep step with a loop and always time the same launch of it.
 void cost_schedule(struct cost *cost, uint64_t random) {
     uint64_t timings = GET(timings);
-    uint64_t longest = GET(peak) < TINY ? 4 * TIME_EVERY : TIME_EVERY;
+    uint64_t longest = GET(mean) < TINY ? 4 * TIME_EVERY : TIME_EVERY;
     uint64_t interval =
         timings < FIRST_TIMINGS ? 1 : min(MIN_COST << min(2 * timings, 20), longest);
     SET(until_timed, (int64_t)(interval / 2 + random % interval));
