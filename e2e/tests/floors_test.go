@@ -423,6 +423,16 @@ func TestAServiceWithPriorityGoesFirst(t *testing.T) {
 	}
 }
 
+// The first request waits for the job's queue. The second follows at once, and must not wait for the job again.
+func TestAJobDoesNotGetInBetweenTwoRequests(t *testing.T) {
+	const alone, queueAndSwitching = 21640 * time.Microsecond, 700 * time.Microsecond
+	w := newVirtualWorld(t, sim.Machine{VirtualClock: 2})
+	fence := w.fence(40, region.Policy{})
+	w.setAt(0, fence, 40, true)
+	w.load(w.fence(0, region.Policy{}), "100 50 0", 0, warm)
+	w.load(fence, "g800 1 40 g800 1 20000", 0, warm).stallsAtMost(alone + queueAndSwitching)
+}
+
 // Such jobs never fill their short queues, so they have no reason to take turns.
 func TestBesideAServiceHostBoundJobsDoNotTakeTurns(t *testing.T) {
 	w := newVirtualWorld(t, sim.Machine{VirtualClock: 3})

@@ -166,12 +166,15 @@ static uint64_t expected_delay(const struct gpu_state *state) {
     uint64_t remaining = state->progress.remaining;
     uint64_t round = contention->busy * (TIME_SLICE + 2 * SWITCH);
     uint64_t delay = remaining * (round / MICROSECOND) / (TIME_SLICE / MICROSECOND);
+    if (remaining == 0)
+        return 0;
+    // Neighbours add nothing while a priority has work, so it waits for what they have queued.
+    if (own_terms(state).priority)
+        return min(max(delay, round), contention->backlog + SWITCH);
     // The others' backlogs count each other's time.
     uint64_t others_work = contention->backlog / (contention->busy + 1);
-    if (remaining > 0) // However little work it has, it waits for a whole round.
-        delay = max(delay, min(round, others_work));
-    // Neighbours add nothing while a priority has work.
-    return own_terms(state).priority ? min(delay, others_work) : delay;
+    // However little work it has, it waits for a whole round.
+    return max(delay, min(round, others_work));
 }
 
 static void publish(struct gpu_state *state, bool is_running, uint64_t now) {
