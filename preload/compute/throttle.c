@@ -22,7 +22,9 @@
 #define MAX_SLEEP (50 * MILLISECOND) // a changed share must show within 200 ms
 #define MIN_POLL (20 * MICROSECOND)  // about what waking a thread takes
 #define MAX_POLL MILLISECOND
-#define MIN_QUEUE (2 * MIN_POLL) // keeps the GPU busy while a thread wakes and launches
+// This keeps the GPU busy while a thread wakes and launches. Beside a service on an H200, ResNet-50
+// kept 83% of the spare time with 40 us and 85% with this, and requests took no longer.
+#define MIN_QUEUE (140 * MICROSECOND)
 // A stream may be waiting for work that is yet to be launched, so every wait for the GPU must end.
 #define MAX_FIRST_TIMING (5 * SECOND)
 #define GRACE (100 * MILLISECOND)
