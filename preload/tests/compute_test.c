@@ -80,6 +80,15 @@ TEST(one_interruption_does_not_move_a_cost_and_a_lasting_change_does) {
     CHECK(cost->mean > 990 * MICROSECOND);
 }
 
+TEST(one_long_timing_does_not_shorten_a_tiny_kinds_interval) {
+    struct cost *cost = cost_of(3 * MICROSECOND);
+    cost_schedule(cost, 0);
+    int64_t usual = cost->until_timed;
+    learn_alone(cost, 12 * MICROSECOND);
+    cost_schedule(cost, 0);
+    CHECK(cost->until_timed == usual);
+}
+
 TEST(a_cost_from_a_calm_card_outlasts_contention) {
     struct cost *cost = cost_of(5 * MILLISECOND);
     struct timing timing = {.elapsed = 11 * MILLISECOND, .contention = WHOLE, .processes = 1};
