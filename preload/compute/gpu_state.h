@@ -31,6 +31,7 @@ struct gpu_state {
     struct picker picker;
     struct process_activity *entry; // this process's, in `activity`
 
+    atomic_bool has_paused; // launches have only passed through since the latest look
     unsigned gpu;
     const struct limits *limits;
     struct ledger *ledger;
@@ -39,7 +40,6 @@ struct gpu_state {
     _Atomic uint64_t launched; // the estimated cost of all that the ledger has heard of
     _Atomic uint64_t yield_until, yield_to; // the latest verdict, for threads without the lock
     _Atomic uint64_t allowed_until; // the value of `launched` up to which the cap lets it go on
-    atomic_bool has_paused;         // launches have only passed through since the latest look
     struct waits waits;
 
     // Whoever has the lock may be blocked in the driver until another thread's launch runs, so
