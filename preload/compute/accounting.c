@@ -110,8 +110,8 @@ static void settle_sample(void *data, const struct sample *sample, uint64_t elap
     struct update *update = data;
     struct gpu_state *state = update->state;
     state->progress.finished = max(state->progress.finished, sample->launched_so_far);
-    state->progress.last_finished_launch =
-        max(state->progress.last_finished_launch, sample->launched_at);
+    if (sample->launched_at >= state->progress.resumed_at)
+        state->progress.resumed_at = 0;
     struct cost *cost = costs_find(&state->costs, sample->key);
     if (sample->host_time > elapsed / 8 && cost->timings > 0)
         return; // the host stalled, so the timing says little

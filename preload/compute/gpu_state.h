@@ -13,8 +13,9 @@ struct progress {
     uint64_t finished;  // the part of that which events have shown to be done
     uint64_t remaining; // the part that is thought not to be done
     uint64_t updated_at;
-    // Work that only passed through may be queued until a sample from after `resumed_at` finishes.
-    uint64_t resumed_at, last_finished_launch;
+    // When launches began to be counted again. It is 0 once a later sample has finished, which
+    // shows that the work that only passed through has run.
+    uint64_t resumed_at;
     uint64_t in_flight; // how long the process has been in flight
     uint64_t published; // what it has added to its fence's time in flight
     uint64_t busy_until;

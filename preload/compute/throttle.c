@@ -86,9 +86,8 @@ static bool awaits_timing(const struct launch *launch, const struct timer *timer
 
 // Neither the cap nor a bound on the queue means anything behind work that was never counted.
 static bool awaits_uncounted_work(const struct launch *launch, const struct timer *timer) {
-    const struct progress *progress = &launch->state->progress;
-    return progress->last_finished_launch < progress->resumed_at && timer->running > 0 &&
-           launch->now < progress->resumed_at + MAX_FIRST_TIMING;
+    uint64_t resumed_at = launch->state->progress.resumed_at;
+    return resumed_at != 0 && timer->running > 0 && launch->now < resumed_at + MAX_FIRST_TIMING;
 }
 
 static uint64_t queue_full_until(const struct launch *launch, const struct timer *timer) {
