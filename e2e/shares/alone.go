@@ -58,7 +58,7 @@ func (b *bench) alone(t trial) {
 	for _, share := range aloneShares {
 		b.setTerms(tenant{share: share})
 		time.Sleep(settle * 2 / 3)
-		tell("lap", groups...) // A load answers only once the work that it queued before its first share has run.
+		tell("lap", groups...) // A load answers only once the work that it queued without a share has run.
 		var got series
 		for range laps { // A lap spans several of the longest steps and rests.
 			got = append(got, b.utilization(b.window*3/2/laps))
