@@ -273,6 +273,18 @@ func TestInCompanyAGraphThatIsNowAndThenDearGetsItsShare(t *testing.T) {
 	w.gets(30, 2, 4*second, 12*second, w.load(w.fence(30, region.Policy{}), "g50 19 0 g30000 1 0", 0, 12*second))
 }
 
+// The readings correct nothing here, and a launch picked at random is seldom the graph's.
+func TestInCompanyACheapGraphThatTurnsDearAmongManyKernelsIsFound(t *testing.T) {
+	for _, cheapLaunches := range []int{30000, 41000} {
+		t.Run(fmt.Sprint(cheapLaunches), func(t *testing.T) {
+			w := newVirtualWorld(t, sim.Machine{VirtualClock: 2})
+			w.load(w.fence(30, region.Policy{}), largeKernels, 0, 12*second)
+			step := fmt.Sprintf("g2 %d 0", cheapLaunches) + strings.Repeat(" 3 200 - g5000 1 0", 2000)
+			w.gets(30, 2, end, 12*second, w.load(w.fence(30, region.Policy{}), step, 0, 12*second))
+		})
+	}
+}
+
 func TestProcessesThatEndBeforeTheirFirstTimingPayTheirShare(t *testing.T) {
 	const count = 5
 	w := newVirtualWorld(t, sim.Machine{VirtualClock: count})

@@ -10,8 +10,9 @@ struct cost {
     _Atomic uint64_t peak; // the highest of late; it decides how often the kind is timed
     _Atomic int64_t until_timed;
     struct timing_history history;
-    _Atomic uint32_t timings;
-    _Atomic uint16_t untimed; // launches before the first timing came in
+    _Atomic uint16_t timings;
+    _Atomic uint16_t untimed;            // launches before the first timing came in
+    _Atomic uint16_t launches, timed_at; // these wrap around, and keep an entry to 64 bytes
 };
 
 struct costs {
@@ -23,7 +24,13 @@ struct cost *costs_find(struct costs *costs, uint64_t key);
 
 // Counts a launch, and returns whether it should be timed.
 bool cost_note_launch(struct cost *cost);
-void cost_schedule(struct cost *cost, uint64_t random);
+
+// A launch should also be timed if both of these hold. The first spares reading the clock.
+bool cost_is_up_for_check(const struct cost *cost);
+bool cost_is_stale(const struct cost *cost, uint64_t now);
+
+// Notes that a launch is being timed, and decides when the next will be.
+void cost_schedule(struct cost *cost, uint64_t random, uint64_t now);
 
 // Reports whether a kind has had only its first few timings.
 bool cost_is_new(const struct cost *cost);

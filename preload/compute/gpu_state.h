@@ -47,7 +47,7 @@ struct gpu_state {
     // nobody waits for it. It guards the rest.
     atomic_bool locked;
     struct timer *timers;
-    uint64_t timed_at, timed_so_far;
+    uint64_t timed_so_far;
     struct progress progress;
     struct contention contention;
     struct activity_summary siblings; // the fence's other processes

@@ -28,8 +28,6 @@
 // A stream may be waiting for work that is yet to be launched, so every wait for the GPU must end.
 #define MAX_FIRST_TIMING (5 * SECOND)
 #define GRACE (100 * MILLISECOND)
-// This catches a kind that was cheap, and launched often, and has turned dear.
-#define TIME_AT_LEAST_EVERY (100 * MILLISECOND)
 
 static atomic_bool has_captured;
 
@@ -146,8 +144,7 @@ static void look(struct launch *launch) {
     state->settle_at = min(max(step, MIN_SETTLE_AT), most);
     // A bounded queue needs events all along it, unless it is short and nobody else holds it up.
     bool is_in_doubt = state->contention.busy > 0 || state->progress.remaining > step;
-    launch->timed |= launch->now > state->timed_at + TIME_AT_LEAST_EVERY ||
-                     (is_in_doubt && state->launched + standing.cost - state->timed_so_far >= step);
+    launch->timed |= is_in_doubt && state->launched + standing.cost - state->timed_so_far >= step;
     launch->busy_until = state->progress.busy_until;
     launch->is_queue_unknown = awaits_timing(launch, timer) || awaits_uncounted_work(launch, timer);
     launch->queue_full_until = queue_full_until(launch, timer);
@@ -243,7 +240,6 @@ static int launch_timed(const struct launch *launch, struct timer *timer, struct
             "cannot time launches with CUDA events, so the compute share is held only "
             "roughly, if at all");
     }
-    state->timed_at = launch->now;
     state->timed_so_far = state->progress.counted;
     return result;
 }
@@ -256,7 +252,7 @@ static int publish_and_launch(const struct launch *launch, uint64_t estimate) {
     bool is_first = launch->cost->timings == 0;
     accounting_publish(state, launch->now);
     if (launch->timed)
-        cost_schedule(launch->cost, mix(state->launched, launch->now));
+        cost_schedule(launch->cost, mix(state->launched, launch->now), launch->now);
     if (!launch->timed || !timer_has_room(timer, is_first, state->progress.counted)) {
         state->locked = false;
         return call_driver(launch->call);
@@ -316,7 +312,8 @@ int throttle_launch(const struct cuda_call *call, uintptr_t stream, uint64_t key
     if (!state || (has_captured && stream != LEGACY_STREAM && is_capturing(stream)))
         return call_driver(call);
     struct cost *cost = costs_find(&state->costs, key);
-    bool timed = cost_note_launch(cost);
+    bool timed =
+        cost_note_launch(cost) || (cost_is_up_for_check(cost) && cost_is_stale(cost, clock_now()));
     uint64_t estimate = cost->mean;
     if (timed || state->owed + estimate >= state->settle_at ||
         state->launches + 1 >= state->picker.left) {

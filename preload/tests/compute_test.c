@@ -82,11 +82,34 @@ TEST(one_interruption_does_not_move_a_cost_and_a_lasting_change_does) {
 
 TEST(one_long_timing_does_not_shorten_a_tiny_kinds_interval) {
     struct cost *cost = cost_of(3 * MICROSECOND);
-    cost_schedule(cost, 0);
+    cost_schedule(cost, 0, START);
     int64_t usual = cost->until_timed;
     learn_alone(cost, 12 * MICROSECOND);
-    cost_schedule(cost, 0);
+    cost_schedule(cost, 0, START);
     CHECK(cost->until_timed == usual);
+}
+
+TEST(a_kind_is_stale_half_a_second_after_it_was_timed_whatever_the_clock_reads) {
+    struct cost *cost = cost_of(3 * MICROSECOND);
+    for (uint64_t now = START; now < START + 3600 * SECOND; now += 100 * MILLISECOND) {
+        cost_schedule(cost, 0, now);
+        CHECK(!cost_is_stale(cost, now + 450 * MILLISECOND));
+        CHECK(cost_is_stale(cost, now + 550 * MILLISECOND));
+    }
+}
+
+TEST(the_kinds_of_one_loop_are_checked_seldom_and_in_different_steps) {
+    unsigned checks = 0;
+    for (int step = 0; step < 128; step++) {
+        unsigned before = checks;
+        for (uint64_t kind = 1; kind <= 200; kind++) {
+            struct cost *cost = costs_find(&costs, mix(0, kind));
+            cost_note_launch(cost);
+            checks += cost_is_up_for_check(cost);
+        }
+        CHECK(checks - before < 10);
+    }
+    CHECK_EQUAL(checks, 200);
 }
 
 TEST(a_cost_from_a_calm_card_outlasts_contention) {
@@ -241,7 +264,7 @@ static void *launch_at_random(void *number) {
     for (int i = 0; i < ROUNDS; i++) {
         struct cost *cost = costs_find(&costs, next_random(&seed) % 20000 << 32);
         if (cost_note_launch(cost))
-            cost_schedule(cost, next_random(&seed));
+            cost_schedule(cost, next_random(&seed), START);
         uint64_t elapsed = next_random(&seed) % SECOND;
         cost_learn(cost, (struct timing){elapsed, next_random(&seed) % 3 * WHOLE, 2});
         CHECK(cost->mean < 2 * SECOND);
