@@ -263,6 +263,22 @@ func TestWorkersThatStartTogetherGetTheirShare(t *testing.T) {
 	}
 }
 
+func TestWorkersThatStartOneJustAfterAnotherGetTheirShare(t *testing.T) {
+	t.Parallel()
+	for _, apart := range []time.Duration{30 * time.Microsecond, ms} {
+		t.Run(apart.String(), func(t *testing.T) {
+			const workers = 8
+			w := newVirtualWorld(t, sim.Machine{VirtualClock: workers})
+			fence := w.fence(30, region.Policy{})
+			var all []load
+			for i := range time.Duration(workers) {
+				all = append(all, w.load(fence, "20000 4 0", i*apart, 3*second))
+			}
+			w.gets(30, 2, 0, warm, all...)
+		})
+	}
+}
+
 func (w *virtualWorld) setAt(instant time.Duration, fence region.Region, percent uint64, isHigh bool) {
 	limits := limitsOf(percent)
 	limits[0].Priority = isHigh

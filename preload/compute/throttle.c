@@ -74,9 +74,15 @@ static struct timer *try_lock(const struct launch *launch) {
     return timer;
 }
 
+// The first of several workers to launch sees no work of the others, though they are about to start.
+static unsigned starting_processes(const struct gpu_state *state) {
+    uint64_t attached = state->progress.finished == 0 ? state->ledger->slots_used : 0;
+    return (unsigned)max(state->siblings.recent + 1, min(attached, REGION_SLOTS));
+}
+
 // Without this, a thousand launches of unknown cost could be queued before the first had run.
 static bool awaits_timing(const struct launch *launch, const struct timer *timer) {
-    unsigned processes = launch->state->siblings.recent + 1;
+    unsigned processes = starting_processes(launch->state);
     return launch->cost->timings == 0 && timer->running > 0 &&
            (cost_is_overdue(launch->cost, processes) || !timer_has_room(timer, true, 0)) &&
            launch->now < timer_oldest(timer, launch->key)->launched_at + MAX_FIRST_TIMING;
