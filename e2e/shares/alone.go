@@ -3,6 +3,7 @@ package main
 import (
 	"fmt"
 	"math"
+	"slices"
 	"sync"
 	"time"
 
@@ -51,23 +52,32 @@ func (b *bench) alone(t trial) {
 	groups := b.fenced(t.tenants)
 	start(t.tenants, groups)
 	time.Sleep(settle * 2 / 3)
-	// What a load that is bound by the CPU can fill varies with the process and the minute.
-	most := b.utilization(b.window / 3)
-	cells := []string{load, fmt.Sprintf("%.0f", bare), fmt.Sprintf("%.0f", most)}
-	isMet := true
-	for _, share := range aloneShares {
+	before := b.utilization(b.window / 3)
+	got := make([]series, len(aloneShares))
+	for i, share := range aloneShares {
 		b.setTerms(tenant{share: share})
 		time.Sleep(settle * 2 / 3)
 		tell("lap", groups...) // A load answers only once the work that it queued without a share has run.
-		var got series
-		for range laps { // A lap spans several of the longest steps and rests.
-			got = append(got, b.utilization(b.window*3/2/laps))
+		for range laps {       // A lap spans several of the longest steps and rests.
+			got[i] = append(got[i], b.utilization(b.window*3/2/laps))
 		}
-		cells = append(cells, got.format(1))
-		isMet = isMet && (math.Abs(got.mean()-float64(share)) <= 2 || most < float64(share)+2)
 	}
 	b.setTerms()
+	// What a load that is bound by the CPU can fill varies by a third from one second to another.
+	without := series{before}
+	if before < 90 {
+		_, after := b.measure(b.window*3/2, groups...)
+		without = append(without, after...)
+	}
 	tell("stop", groups...)
+
+	cells := []string{load, fmt.Sprintf("%.0f", bare), fmt.Sprintf("%.0f", without)}
+	isMet := true
+	for i, share := range aloneShares {
+		cells = append(cells, got[i].format(1))
+		canFill := slices.Min(without) >= float64(share)+2
+		isMet = isMet && (math.Abs(got[i].mean()-float64(share)) <= 2 || !canFill)
+	}
 	t.table.row(append(cells, verdict(isMet))...)
 }
 

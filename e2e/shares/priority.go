@@ -12,7 +12,8 @@ var (
 		title: "A service with a high priority: p50 and p99 in ms, and how much the batch jobs keep of the time " +
 			"in which it has no request, in percent (target: 85)",
 		columns: []string{
-			"Service, batch jobs", "Alone", "Alone again", "Bare driver", "Fenced", "Of alone", "Jobs keep", "Target",
+			"Service, batch jobs", "Alone", "Alone again", "Bare driver", "Fenced", "Of alone",
+			"Jobs keep", "Jobs with no service", "Target",
 		},
 	}
 	speedTable = &table{
@@ -75,6 +76,19 @@ func serve(load string, window time.Duration, groups ...group) served {
 	return result
 }
 
+// totalRate returns the steps a second of all groups together, in each lap. The speed of a job that is bound by the
+// CPU drifts, so it is measured both before and after the service.
+func (b *bench) totalRate(groups []group) series {
+	rates, _ := b.measure(b.window, groups...)
+	total := make(series, laps)
+	for _, rate := range rates {
+		for lap := range total {
+			total[lap] += rate[lap]
+		}
+	}
+	return total
+}
+
 // priority compares the service and the jobs with their own processes alone, since two processes differ in speed.
 // With no share on the GPU their launches only pass through.
 func (b *bench) priority(t trial, mostP50, mostP99 float64) {
@@ -88,23 +102,20 @@ func (b *bench) priority(t trial, mostP50, mostP99 float64) {
 	groups = b.fenced(t.tenants)
 	alone := serve(load, window, groups[0])
 	start(t.tenants[1:], groups[1:])
-	rates, _ := b.measure(b.window/2, groups[1:]...)
-	var withoutService float64
-	for _, rate := range rates {
-		withoutService += rate.mean()
-	}
+	withoutService := b.totalRate(groups[1:])
 	b.setTerms(t.tenants...)
 	time.Sleep(settle)
 	fenced := serve(load, window, groups...)
-	tell("stop", groups...)
 	b.setTerms()
+	withoutService = append(withoutService, b.totalRate(groups[1:])...)
+	tell("stop", groups...)
 	again := serve(load, window, groups[0])
 
 	p50 := fenced.latencies.quantile(0.5) / alone.latencies.quantile(0.5)
 	p99 := fenced.latencies.quantile(0.99) / alone.latencies.quantile(0.99)
-	kept := fenced.jobs.times(100 / withoutService)
+	kept := fenced.jobs.times(100 / withoutService.mean())
 	t.table.row(describe(t.tenants), alone.String(), again.String(), bare.String(), fenced.String(),
-		fmt.Sprintf("%.2f×, %.2f×", p50, p99), kept.format(1),
+		fmt.Sprintf("%.2f×, %.2f×", p50, p99), kept.format(1), withoutService.times(100/withoutService.mean()).format(1),
 		verdict(p50 <= mostP50 && p99 <= mostP99 && kept.mean() >= 85))
 }
 
