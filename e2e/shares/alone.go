@@ -17,7 +17,7 @@ var (
 	aloneTable  = &table{
 		name:    "alone",
 		title:   "Alone: GPU time by NVML, in percent (target: within 2 points of a share that the load can fill)",
-		columns: []string{"Load", "Bare driver", "No share", "70%", "30%", "10%", "Target"},
+		columns: []string{"Load", "Bare driver", "No share, at least", "70%", "30%", "10%", "Target"},
 	}
 	startTable = &table{
 		name:    "start",
@@ -71,11 +71,12 @@ func (b *bench) alone(t trial) {
 	}
 	tell("stop", groups...)
 
-	cells := []string{load, fmt.Sprintf("%.0f", bare), fmt.Sprintf("%.0f", without)}
+	least := slices.Min(without)
+	cells := []string{load, fmt.Sprintf("%.0f", bare), fmt.Sprintf("%.0f", least)}
 	isMet := true
 	for i, share := range aloneShares {
 		cells = append(cells, got[i].format(1))
-		canFill := slices.Min(without) >= float64(share)+2
+		canFill := least >= float64(share)+2
 		isMet = isMet && (math.Abs(got[i].mean()-float64(share)) <= 2 || !canFill)
 	}
 	t.table.row(append(cells, verdict(isMet))...)
