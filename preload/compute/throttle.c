@@ -74,7 +74,7 @@ static struct timer *try_lock(const struct launch *launch) {
     return timer;
 }
 
-// The first of several workers to launch sees no work of the others, though they are about to start.
+// The first of several workers to launch cannot see from their work that the others are starting.
 static unsigned starting_processes(const struct gpu_state *state) {
     uint64_t attached = state->progress.finished == 0 ? state->ledger->slots_used : 0;
     return (unsigned)max(state->siblings.recent + 1, min(attached, REGION_SLOTS));
