@@ -114,8 +114,9 @@ func (b *bench) priority(t trial, mostP50, mostP99 float64) {
 	p50 := fenced.latencies.quantile(0.5) / alone.latencies.quantile(0.5)
 	p99 := fenced.latencies.quantile(0.99) / alone.latencies.quantile(0.99)
 	kept := fenced.jobs.times(100 / withoutService.mean())
+	drift := withoutService.times(100 / withoutService.mean())
 	t.table.row(describe(t.tenants), alone.String(), again.String(), bare.String(), fenced.String(),
-		fmt.Sprintf("%.2f×, %.2f×", p50, p99), kept.format(1), withoutService.times(100/withoutService.mean()).format(1),
+		fmt.Sprintf("%.2f×, %.2f×", p50, p99), kept.format(1), drift.format(1),
 		verdict(p50 <= mostP50 && p99 <= mostP99 && kept.mean() >= 85))
 }
 
