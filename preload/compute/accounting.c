@@ -6,6 +6,7 @@
 #include "nvidia/rm.h"
 #include "os/log.h"
 #include "os/minmax.h"
+#include "region/ledger.h"
 
 #define LIST_AGAIN (100 * MILLISECOND) // after a failure to list the neighbours
 #define LONG_BURST (16 * TIME_SLICE)
@@ -45,8 +46,7 @@ void accounting_charge(struct gpu_state *state, uint64_t cost, uint64_t launches
 // From driver 570 on, the readings have PIDs as the caller's namespace has them, and so do the
 // slots.
 static bool is_ours(const struct ledger *ledger, uint32_t pid) {
-    uint64_t used = ledger->slots_used;
-    for (uint64_t i = 0; i < used && i < REGION_SLOTS; i++) {
+    for (unsigned i = 0, n = ledger_slots_used(ledger); i < n; i++) {
         const word *earlier = ledger->slots[i].earlier_pids;
         if (ledger->slots[i].pid == pid || earlier[0] == pid || earlier[1] == pid ||
             earlier[2] == pid)

@@ -7,6 +7,7 @@
 #include "os/clock.h"
 #include "os/log.h"
 #include "os/minmax.h"
+#include "region/ledger.h"
 #include <errno.h>
 
 // Launches are added up in the process, and go to the ledger in amounts of at least this. Doing
@@ -76,8 +77,8 @@ static struct timer *try_lock(const struct launch *launch) {
 
 // The first of several workers to launch cannot see from their work that the others are starting.
 static unsigned starting_processes(const struct gpu_state *state) {
-    uint64_t attached = state->progress.finished == 0 ? state->ledger->slots_used : 0;
-    return (unsigned)max(state->siblings.recent + 1, min(attached, REGION_SLOTS));
+    unsigned attached = state->progress.finished == 0 ? ledger_slots_used(state->ledger) : 0;
+    return (unsigned)max(state->siblings.recent + 1, attached);
 }
 
 // Without this, a thousand launches of unknown cost could be queued before the first had run.

@@ -19,7 +19,7 @@ static struct gpu_ledger *gpu_of(struct ledger_ref at) {
     return &at.ledger->gpus[at.gpu];
 }
 
-static unsigned slots_used(const struct ledger *ledger) {
+unsigned ledger_slots_used(const struct ledger *ledger) {
     uint64_t n = atomic_load(&ledger->slots_used);
     return n < REGION_SLOTS ? (unsigned)n : REGION_SLOTS;
 }
@@ -35,7 +35,7 @@ static uint64_t settle(struct gpu_ledger *gpu) {
 static uint64_t sum(struct ledger_ref at) {
     const struct account *accounts = gpu_of(at)->accounts;
     uint64_t total = 0;
-    for (unsigned i = 0, n = slots_used(at.ledger); i < n; i++) {
+    for (unsigned i = 0, n = ledger_slots_used(at.ledger); i < n; i++) {
         uint64_t granted = atomic_load(&accounts[i].granted);
         uint64_t released = atomic_load(&accounts[i].released);
         if (granted > released && __builtin_add_overflow(total, granted - released, &total))
@@ -91,7 +91,7 @@ void ledger_reclaim(struct ledger_ref at, const char *path, int own_slot) {
     struct gpu_ledger *gpu = gpu_of(at);
     int probe = -1;
     settle(gpu);
-    for (unsigned i = 0, n = slots_used(at.ledger); i < n; i++) {
+    for (unsigned i = 0, n = ledger_slots_used(at.ledger); i < n; i++) {
         // Read before the probe: whatever a new owner is granted later then stays charged.
         uint64_t granted = atomic_load(&gpu->accounts[i].granted);
         if ((int)i == own_slot || granted <= atomic_load(&gpu->accounts[i].released))

@@ -22,6 +22,9 @@ void ledger_note_refusal(struct ledger_ref at, uint64_t pages, enum cause cause)
 // Takes back what dead processes hold, other than `own_slot`. It opens `path` to test their locks.
 void ledger_reclaim(struct ledger_ref at, const char *path, int own_slot);
 
+// Returns how many slots have ever been claimed. It is within the table, whatever the file holds.
+unsigned ledger_slots_used(const struct ledger *ledger);
+
 // Claims a free slot for as long as this process, or a forked child of it, lives without exec.
 // Returns -1 with errno set; EUSERS means that every slot is alive.
 int ledger_claim(struct ledger *ledger, unsigned gpu_count, const char *path);
