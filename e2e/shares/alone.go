@@ -65,7 +65,7 @@ func (b *bench) alone(t trial) {
 	b.setTerms()
 	// What a load that is bound by the CPU can fill varies by a third from one second to another.
 	without := series{before}
-	if before < 90 {
+	if before < busyWithoutGaps {
 		_, after := b.measure(b.window*3/2, groups...)
 		without = append(without, after...)
 	}

@@ -12,6 +12,8 @@ const (
 	// settle is two of NVML's periods and the time that a fence's usage takes to fade.
 	settle = 700 * time.Millisecond
 	laps   = 3
+	// A load that keeps the GPU less busy than this, in percent, has gaps in which it waits for the CPU.
+	busyWithoutGaps = 90
 )
 
 // group is workers whose steps are counted together.
@@ -102,7 +104,8 @@ func (b *bench) runAlone(tenants []tenant) {
 		groups := b.unfenced(one)
 		start(one, groups)
 		rates, utilization := b.measure(b.window/3, groups...)
-		if utilization.mean() < 90 { // A load with gaps has phases, and NVML's readings lag behind the steps.
+		// A load with gaps has phases, and NVML's readings lag behind the steps.
+		if utilization.mean() < busyWithoutGaps {
 			rates, utilization = b.measure(2*b.window, groups...)
 		}
 		tell("stop", groups...)

@@ -3,6 +3,7 @@ package main
 import (
 	"fmt"
 	"math"
+	"slices"
 	"time"
 )
 
@@ -79,14 +80,8 @@ func serve(load string, window time.Duration, groups ...group) served {
 // totalRate returns the steps a second of all groups together, in each lap. The speed of a job that is bound by the
 // CPU drifts, so it is measured both before and after the service.
 func (b *bench) totalRate(groups []group) series {
-	rates, _ := b.measure(b.window, groups...)
-	total := make(series, laps)
-	for _, rate := range rates {
-		for lap := range total {
-			total[lap] += rate[lap]
-		}
-	}
-	return total
+	rates, _ := b.measure(b.window, slices.Concat(groups...))
+	return rates[0]
 }
 
 // priority compares the service and the jobs with their own processes alone, since two processes differ in speed.
