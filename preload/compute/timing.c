@@ -26,14 +26,10 @@ void timing_forget(struct timing_history *history) {
     SET(surplus, 0);
 }
 
-// In company a long kind seldom gets a second clean timing, so its first is not relied on. On an
-// H200, that of a graph of 4.88 ms was 5.45 ms, and the next came many seconds later.
 static void learn_clean(struct timing_history *history, uint64_t elapsed, bool is_cold) {
     uint64_t clean = GET(clean);
-    bool was_tentative = GET(is_tentative);
-    SET(is_tentative, clean == 0 && elapsed > TIME_SLICE);
     SET(doubted, 0);
-    if (clean == 0 || is_cold || was_tentative) {
+    if (clean == 0 || is_cold) {
         SET(clean, clean ? min(clean, elapsed) : elapsed);
         SET(spread, 0);
         return;
@@ -45,10 +41,8 @@ static void learn_clean(struct timing_history *history, uint64_t elapsed, bool i
 static bool is_steady(const struct timing_history *history) {
     uint64_t clean = GET(clean);
     uint64_t spread = GET(spread);
-    if (clean == 0 || GET(is_tentative))
-        return false;
     // A wide spread may be that of a kind whose longer runs are never clean.
-    return spread <= clean / 8 || clean + 4 * spread < TIME_SLICE * 3 / 4;
+    return clean != 0 && (spread <= clean / 8 || clean + 4 * spread < TIME_SLICE * 3 / 4);
 }
 
 // One other process is always allowed for, because it takes the readings a while to show an unknown
@@ -104,7 +98,7 @@ static bool is_length_plausible(struct timing_history *history, struct timing ti
 static bool may_doubt(struct timing_history *history) {
     if (GET(doubted) >= MAX_DOUBTED)
         return false;
-    SET(doubted, (uint8_t)(GET(doubted) + 1));
+    SET(doubted, (uint16_t)(GET(doubted) + 1));
     return true;
 }
 

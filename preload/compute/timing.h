@@ -20,9 +20,8 @@ struct timing_history {
     _Atomic uint64_t clean, spread;  // the mean and deviation of timings that nobody interrupted
     _Atomic uint16_t early_us;       // how much sooner than expected its launches have begun
     _Atomic uint16_t unexplained_us; // seeming interruptions beyond the others' time in flight
-    _Atomic uint16_t surplus;        // seeming interruptions beyond those expected, in thousandths
-    _Atomic uint8_t doubted;   // timings in a row that seemed clean, and were taken as interrupted
-    _Atomic bool is_tentative; // `clean` is from one long timing
+    _Atomic uint16_t doubted; // timings in a row that seemed clean, and were taken as interrupted
+    _Atomic uint16_t surplus; // seeming interruptions beyond those expected, in thousandths
 };
 
 void timing_forget(struct timing_history *history);

@@ -120,18 +120,6 @@ TEST(a_cost_from_a_calm_card_outlasts_contention) {
     CHECK_EQUAL(cost->mean, 5 * MILLISECOND);
 }
 
-// These are an H200's timings of a graph that takes 4.88 ms, beside a loop of small kernels.
-TEST(one_slow_clean_timing_does_not_become_a_long_kinds_cost) {
-    struct cost *cost = costs_find(&costs, 9);
-    struct timing in_company = {8950 * MICROSECOND, 900, 1, .was_queued = true};
-    learn_alone(cost, 5447 * MICROSECOND);
-    for (int i = 0; i < 40; i++)
-        cost_learn(cost, in_company);
-    CHECK(cost->mean > 4800 * MICROSECOND && cost->mean < 5000 * MICROSECOND);
-    learn_alone(cost, 4880 * MICROSECOND);
-    CHECK_EQUAL(cost_learn(cost, in_company), 4880 * MICROSECOND);
-}
-
 // An H200 took 4.55 ms for this graph beside a loop of matrix products, and 2.25 ms alone.
 TEST(the_slices_of_others_are_taken_out_of_a_timing) {
     struct timing timing = {4550 * MICROSECOND, WHOLE, 1, .was_queued = true};
