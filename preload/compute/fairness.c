@@ -10,8 +10,9 @@ enum {
     // leaves any share nine tenths of itself, less one point.
     FLOOR = 890,
     // A fence starts to yield this far above its floor and a neighbour, and stops as far below
-    // either. 80 gave the same shares. With no margin at the floor, a fence launched there in such
-    // small amounts that switching took 16% of the simulator's GPU.
+    // either. With 60, six of ten mixes missed their target, and with 30 four. With no margin at
+    // the floor, a fence launched there in such small amounts that switching took 16% of the
+    // simulator's GPU.
     MARGIN = 30,
     // Usage jumps at a launch, so a part of the launch counts beforehand, up to this level.
     MAX_ADVANCE = 300,
