@@ -35,7 +35,8 @@ enum {
 // neighbour that is behind; 6 ms gave the same shares.
 #define LONG_QUEUE (25 * MILLISECOND)
 #define SHORT_QUEUE (2 * MILLISECOND)
-// Beside a priority, 200, 400 and 800 us gave an encoder 1.2, 1.5 and 2.1 times its p99 alone.
+// Beside a priority, 200, 400 and 800 us gave an encoder 1.2, 1.5 and 2.1 times its p99 alone. On
+// an H200, 300 us gave the batch job less than a point more than 200 did.
 #define PRIORITY_QUEUE (200 * MICROSECOND)
 // A request that was waiting behind another is launched this soon after that one's work ends. On an
 // H200, waiting for it took an encoder's p95 from 2.4 to 2.1 ms.
